@@ -1,0 +1,1 @@
+"""crashsite finds out why Python died."""

@@ -1,0 +1,5 @@
+"""`python -m crashsite`."""
+
+from crashsite.cli import main
+
+main()

@@ -1,0 +1,14 @@
+"""What only the interpreter itself knows of its environment."""
+
+from __future__ import annotations
+
+import sys
+
+
+def describe() -> dict[str, object]:
+    return {
+        "version": sys.version.split()[0],
+        "free_threaded": "free-threading" in sys.version,
+        "executable": sys.executable,
+        "path": [entry for entry in sys.path if type(entry) is str and entry],
+    }

@@ -1,0 +1,46 @@
+"""Evidence in, diagnosis out. Pure: the same evidence always gives the same record."""
+
+import hashlib
+
+from msgspec.structs import asdict
+
+from crashsite.diagnose._cause import explain
+from crashsite.diagnose._frames import Blame, blame, is_python_noise, is_system, owner
+from crashsite.diagnose._kind import classify
+from crashsite.diagnose._knowledge import BUILT_IN, Knowledge
+from crashsite.diagnose._signature import sign
+from crashsite.model import Crash, Environment, Evidence
+
+__all__ = [
+    "BUILT_IN",
+    "Blame",
+    "Knowledge",
+    "blame",
+    "diagnose",
+    "is_python_noise",
+    "is_system",
+    "owner",
+]
+
+
+def diagnose(
+    evidence: Evidence, environment: Environment | None = None, knowledge: Knowledge = BUILT_IN
+) -> Crash:
+    kind = classify(evidence, knowledge)
+    blamed = blame(evidence.native_stack, knowledge)
+    cause, advice = explain(evidence, kind, blamed, environment, knowledge)
+    keys = sign(evidence, kind, blamed, knowledge)
+    return Crash(
+        **asdict(evidence)
+        | {
+            "kind": kind,
+            "native_module": blamed.innermost.module if blamed.innermost else None,
+            "cause": cause,
+            "advice": advice,
+            "signature": keys.signature,
+            "strength": keys.strength,
+            "group": hashlib.sha256(keys.signature.encode(errors="replace")).hexdigest()[:10],
+            "native_key": keys.native,
+            "python_key": keys.python,
+        }
+    )

@@ -1,0 +1,28 @@
+"""Choose the most specific kind that the evidence supports."""
+
+import re
+
+from crashsite.diagnose._knowledge import Knowledge
+from crashsite.model import Evidence, Kind
+
+
+def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
+    if evidence.stated_kind:
+        return evidence.stated_kind
+    kind: Kind
+    if evidence.signal:
+        kind = knowledge.signals.get(evidence.signal, "killed")
+    else:
+        kind = knowledge.exit_codes.get(evidence.exit_code or 0, "abnormal-exit")
+    if kind not in ("abort", "abnormal-exit"):
+        return kind
+
+    # An abort is only the means: the last words, or who called it, tell why.
+    for pattern, specific in knowledge.messages:
+        if re.search(pattern, evidence.message or "", re.MULTILINE):
+            return specific
+    names = [frame.function for frame in evidence.native_stack if frame.trusted and frame.function]
+    for pattern, specific in knowledge.abort_functions:
+        if any(re.search(pattern, name) for name in names):
+            return specific
+    return kind

@@ -1,0 +1,92 @@
+"""What equal crashes share.
+
+A key names the fewest frames that make it specific. More frames would split one bug by the
+route that led to it; fewer would merge all that ends in `abort` or `free`.
+"""
+
+import re
+from typing import NamedTuple
+
+from crashsite.diagnose._frames import (
+    Blame,
+    is_eval_loop,
+    is_helper,
+    is_interpreter,
+    name_of,
+    owner,
+)
+from crashsite.diagnose._knowledge import Knowledge
+from crashsite.model import Evidence, Kind, NativeFrame, Strength
+
+_STACK_IS_CHANCE = ("killed", "gpu-fault")
+"""Kinds whose native stack shows only where the process happened to be."""
+_TEMPLATE = re.compile(r"(?<=\w)<[^<>]*>")
+_MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib).*)?$")
+_VARIABLE = re.compile(r"0x[0-9a-fA-F]+|\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
+
+
+class Keys(NamedTuple):
+    signature: str
+    strength: Strength
+    native: str | None
+    python: str | None
+
+
+def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> Keys:
+    native = python = None
+    if kind not in _STACK_IS_CHANCE and (
+        labels := _native_labels(evidence, kind, blamed, knowledge)
+    ):
+        native = f"{kind}: {' < '.join(labels)}"
+    if kind != "killed" and (frame := owner(evidence.python_stack, knowledge)):
+        file = "/".join(re.split(r"[\\/]", frame.file)[-2 if "__init__" in frame.file else -1 :])
+        python = f"{kind}: {file}:{frame.function}"
+
+    if native:
+        # Heap damage is found far from where it was done.
+        return Keys(native, "medium" if kind == "heap-corruption" else "strong", native, python)
+    if python:
+        return Keys(python, "medium", None, python)
+    said = _VARIABLE.sub("_", (evidence.message or "").partition("\n")[0])[:100]
+    how = said or evidence.signal or f"status {evidence.exit_code}"
+    place = evidence.test or evidence.phase
+    return Keys(f"{kind}: {how}" + (f" in {place}" if place else ""), "weak", None, None)
+
+
+def _native_labels(
+    evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge
+) -> list[str]:
+    if kind == "stack-overflow" and blamed.cycle:
+        # Which frame of the cycle hit the limit is chance, so they are sorted.
+        if any(is_eval_loop(frame) for frame in blamed.cycle):
+            return []
+        return sorted({label for frame in blamed.cycle if (label := _label(frame))})[:3]
+
+    innermost, culprit = blamed.innermost, blamed.culprit
+    frames = [culprit] if culprit else []
+    if kind == "timeout":
+        # A loop is stopped at any of its addresses.
+        frames = [frame for frame in frames if name_of(frame)]
+    elif culprit is None and innermost and kind != "abnormal-exit":
+        generic = is_eval_loop(innermost) or is_helper(innermost, knowledge)
+        if name_of(innermost) and not generic and "ffi" not in (innermost.module or ""):
+            frames = [innermost]
+    elif culprit and kind == "abort" and not name_of(culprit):
+        # A nameless caller of abort may be a helper that all of a library's checks share.
+        outer = evidence.native_stack[evidence.native_stack.index(culprit) + 1 :]
+        callers = [f for f in outer if not f.inlined and not is_helper(f, knowledge)][:1]
+        frames += [frame for frame in callers if not is_interpreter(frame, knowledge)]
+    return [label for frame in frames if (label := _label(frame))]
+
+
+def _label(frame: NativeFrame) -> str | None:
+    """The frame in a form that holds across load addresses, Python versions and wheel builds."""
+    module = _MODULE_TAIL.sub("", frame.module or "", count=1)
+    module = re.sub(r"^(?:lib)?python[\d.]*[dmt]*$", "python", module)
+    if name := name_of(frame):
+        while (shorter := _TEMPLATE.sub("", name)) != name:
+            name = shorter
+        return f"{module}!{name}" if module else name
+    if module and frame.function is None and frame.offset is not None:
+        return f"{module}+{frame.offset:#x}"
+    return None

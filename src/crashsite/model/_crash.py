@@ -1,0 +1,96 @@
+"""One death: what was seen of it, and what that means."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal[
+    "segfault",
+    "bus-error",
+    "illegal-instruction",
+    "arithmetic",
+    "abort",
+    "heap-corruption",
+    "stack-overflow",
+    "cpp-exception",
+    "fatal-python-error",
+    "gpu-fault",
+    "killed",
+    "timeout",
+    "abnormal-exit",
+    "exception",
+]
+Phase = Literal["collection", "setup", "call", "teardown", "exit"]
+Strength = Literal["strong", "medium", "weak"]
+Role = Literal["main", "worker", "child"]
+
+
+class PythonFrame(Struct, frozen=True):
+    file: str
+    line: int | None
+    function: str
+
+
+class NativeFrame(Struct, frozen=True):
+    module: str | None
+    """File name, without its folder."""
+    function: str | None = None
+    """Demangled, without parameters."""
+    offset: int | None = None
+    """From the start of `function`, or from the module's base where there is no name."""
+    trusted: bool = False
+    """Whether `function` is known to hold the address, and is not just the nearest export."""
+    file: str | None = None
+    line: int | None = None
+    inlined: bool = False
+
+
+class Instruction(Struct, frozen=True):
+    text: str
+    requires: list[str] = []
+    """CPU features, spelled as in /proc/cpuinfo."""
+
+
+class Evidence(Struct, kw_only=True):
+    """What a live process or a log showed. It holds no conclusions."""
+
+    fatal: bool = True
+    test: str | None = None
+    phase: Phase | None = None
+    message: str | None = None
+    python_stack: list[PythonFrame] = []
+    native_stack: list[NativeFrame] = []
+    instruction: Instruction | None = None
+
+    stated_kind: Kind | None = None
+    """The kind, where the source states it outright (a timer fired, a guard page was hit)."""
+    signal: str | None = None
+    signal_code: str | None = None
+    """The kernel's reason, such as SEGV_MAPERR; SI_USER and SI_TKILL mean that it was sent."""
+    exit_code: int | None = None
+    """The exit status, or a Windows exception code as an unsigned number."""
+    fault_address: int | None = None
+    fault_file: str | None = None
+    """The file that is mapped at `fault_address`."""
+    timeout: float | None = None
+    """The limit in seconds that was passed."""
+    out_of_memory: bool = False
+    main_thread: bool | None = None
+    role: Role | None = None
+    """`worker` runs tests for pytest-xdist; `child` was started by a test or a Python program."""
+    pid: int | None = None
+
+
+class Crash(Evidence, kw_only=True):
+    """Evidence with its diagnosis, which can be recomputed from it."""
+
+    kind: Kind
+    native_module: str | None
+    cause: str
+    advice: list[str]
+    signature: str
+    strength: Strength
+    group: str
+    """A short id that derives from the signature."""
+    native_key: str | None
+    python_key: str | None

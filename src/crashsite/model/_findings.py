@@ -1,0 +1,17 @@
+"""The JSON object that `run` writes."""
+
+from msgspec import Struct
+
+from crashsite.model._crash import Crash
+from crashsite.model._environment import Environment
+
+
+class Findings(Struct, kw_only=True):
+    schema: int = 1
+    crashes: list[Crash] = []
+    notes: list[str] = []
+    """What a reader must know besides: what was lost, or could not be seen."""
+    command: list[str] | None = None
+    exit_status: int | None = None
+    """None until the run has ended."""
+    environment: Environment | None = None
