@@ -28,7 +28,7 @@ class _Commands(click.Group):
         except click.UsageError as error:
             problem = f"{error.format_message()} See '{(error.ctx or ctx).command_path} --help'."
         click.echo(f"crashsite: {problem}", err=True)
-        ctx.exit(2)
+        raise click.exceptions.Exit(2)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,8 +2,6 @@
 
 import hashlib
 
-from msgspec.structs import asdict
-
 from crashsite.diagnose._cause import explain
 from crashsite.diagnose._frames import Blame, blame, is_python_noise, is_system, owner
 from crashsite.diagnose._kind import classify
@@ -31,16 +29,14 @@ def diagnose(
     cause, advice = explain(evidence, kind, blamed, environment, knowledge)
     keys = sign(evidence, kind, blamed, knowledge)
     return Crash(
-        **asdict(evidence)
-        | {
-            "kind": kind,
-            "native_module": blamed.innermost.module if blamed.innermost else None,
-            "cause": cause,
-            "advice": advice,
-            "signature": keys.signature,
-            "strength": keys.strength,
-            "group": hashlib.sha256(keys.signature.encode(errors="replace")).hexdigest()[:10],
-            "native_key": keys.native,
-            "python_key": keys.python,
-        }
+        **{name: getattr(evidence, name) for name in Evidence.__struct_fields__},
+        kind=kind,
+        native_module=blamed.innermost.module if blamed.innermost else None,
+        cause=cause,
+        advice=advice,
+        signature=keys.signature,
+        strength=keys.strength,
+        group=hashlib.sha256(keys.signature.encode(errors="replace")).hexdigest()[:10],
+        native_key=keys.native,
+        python_key=keys.python,
     )
