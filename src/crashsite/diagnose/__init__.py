@@ -5,12 +5,21 @@ import hashlib
 from crashsite.diagnose._cause import explain
 from crashsite.diagnose._frames import Blame, blame, is_python_noise, is_system, owner
 from crashsite.diagnose._kind import classify
-from crashsite.diagnose._knowledge import BUILT_IN, Knowledge
+from crashsite.diagnose._knowledge import (
+    BUILT_IN,
+    GPU_ERRORS,
+    HEAP_ERRORS,
+    STICKY_GPU_ERRORS,
+    Knowledge,
+)
 from crashsite.diagnose._signature import sign
 from crashsite.model import Crash, Environment, Evidence
 
 __all__ = [
     "BUILT_IN",
+    "GPU_ERRORS",
+    "HEAP_ERRORS",
+    "STICKY_GPU_ERRORS",
     "Blame",
     "Knowledge",
     "blame",

@@ -50,10 +50,19 @@ STICKY_GPU_ERRORS = (
 )
 """Errors after which each later GPU call in the same process fails too."""
 
-_HEAP_MESSAGE = (
-    r"^(?:free|malloc|realloc|calloc|munmap_chunk|malloc_consolidate|mremap_chunk|_int_\w+)\(\): "
-    r"|double free or corruption|corrupted (?:double-linked list|size vs\. prev_size)"
-    r"|tcache_thread_shutdown\(\): |invalid fastbin entry|sysmalloc: |_PyMem_Debug\w+: bad "
+GPU_ERRORS = (
+    *STICKY_GPU_ERRORS,
+    r"Segmentation fault from GPU|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion",
+)
+
+HEAP_ERRORS = (
+    r"(?:free|malloc|realloc|calloc|munmap_chunk|malloc_consolidate|mremap_chunk|_int_\w+"
+    r"|tcache_thread_shutdown)\(\): (?:invalid|double|corrupt|unaligned|unsorted|memory|mismatch"
+    r"|smallbin|largebin|too many|chunks)|double free or corruption \("
+    r"|corrupted (?:double-linked list|size vs\. prev_size)|invalid fastbin entry \("
+    r"|Fatal glibc error: .*alloc|malloc\.c:\d+: \w+: Assertion|_PyMem_Debug\w+: bad "
+    r"|malloc: (?:\*\*\* error for object|Incorrect checksum|Heap corruption|[Dd]ouble free)"
+    r"|Attempt to free invalid pointer"
 )
 
 _CAUSES = (
@@ -122,8 +131,8 @@ BUILT_IN = Knowledge(
     },
     exit_codes={},
     messages=(
-        *((pattern, "gpu-fault") for pattern in STICKY_GPU_ERRORS),
-        (_HEAP_MESSAGE, "heap-corruption"),
+        *((pattern, "gpu-fault") for pattern in GPU_ERRORS),
+        (HEAP_ERRORS, "heap-corruption"),
         (r"has overflowed its stack|Cannot recover from stack overflow", "stack-overflow"),
         (r"terminate called|terminating due to uncaught exception", "cpp-exception"),
         (r"^Fatal Python error: ", "fatal-python-error"),

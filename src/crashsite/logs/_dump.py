@@ -1,0 +1,61 @@
+"""The stacks that faulthandler prints."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from crashsite.logs._lines import Line, Window
+from crashsite.model import PythonFrame
+
+THREAD = re.compile(
+    r"(?:(Current thread|Thread) 0x[0-9a-fA-F]+(?: \[.*\])?|(Stack)) \(most recent call first\)"
+)
+_FRAME = re.compile(r'File ["“](.*)["”], line (\d{1,9}|\?\?\?|-1) in (\S.*)')
+_FILLER = re.compile(
+    r"Garbage-collecting|<no Python frame>|<Cannot show all|<tstate is freed>|<invalid frame>"
+    r"|<freed thread state>|\.\.\.$|Python runtime state:|File "
+)
+_STRAY_LINES = 6
+"""How many lines in a row another writer can put into a dump."""
+_ENDS = re.compile(
+    r"Extension modules:|C stack trace|Fatal Python error|Windows fatal|Timeout \(|\+ Timeout \+"
+    r"|Traceback \(|\.py::|PASSED|FAILED|node down|^[=_-]{3}|core dumped|exit code"
+)
+
+
+class Dump(NamedTuple):
+    current: list[PythonFrame]
+    threads: list[list[PythonFrame]]
+    """All of them, the current one included; the main thread is the last."""
+    end: int | None
+    """None if there was no stack."""
+
+
+def read_dump(lines: Iterable[Line]) -> Dump:
+    current: list[PythonFrame] | None = None
+    threads: list[list[PythonFrame]] = []
+    end, stray = None, 0
+    for line in lines:
+        if frame := _FRAME.fullmatch(line.text):
+            if threads:
+                number = int(frame[2]) if frame[2].isdigit() else None
+                threads[-1].append(PythonFrame(frame[1], number, frame[3]))
+        elif header := THREAD.search(line.text):
+            threads.append([])
+            if header[1] != "Thread" and current is None:
+                current = threads[-1]
+        elif not _FILLER.match(line.text):
+            stray += 1
+            if stray > _STRAY_LINES or _ENDS.search(line.text):
+                break
+            continue
+        if threads:
+            end, stray = line.end, 0
+    return Dump(current or [], threads, end)
+
+
+def dumped_stack(text: str) -> list[PythonFrame]:
+    """The crashing thread's frames in the last faulthandler dump in `text`."""
+    banner = max(text.rfind("Fatal Python error: "), text.rfind("Windows fatal exception: "))
+    dump = text[banner:].partition("\n")[2] if banner >= 0 else text
+    return read_dump(Window.of(dump).after(0)).current

@@ -1,0 +1,98 @@
+"""The lines around a place in a log, without what CI services, launchers and editors put on them."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+LONGEST_LINE = 4096
+"""Of a longer line, only this many bytes are read."""
+
+_LINE = re.compile(rb"[^\r\n]+")
+_ESCAPE = re.compile(
+    r"(?:\x1b|\^\[|\ufffd|\u241b|#x1B|#033)\[[0-?]*[@-~]|\x1b\][^\x07\x1b]*\x07"
+    r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
+)
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_STAMP = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
+_WRAPPERS = (
+    rf"(?:[^\t]{{1,200}}\t){{2}}(?={_STAMP})",  # the job and step columns of `gh run view --log`
+    rf"{_STAMP}(?: [0-9a-f]{{2}}[OE][+ ]| (?:stdout|stderr) [FP] | |$)",
+    rf"\[(?:{_STAMP}|{_CLOCK})\] ?|{_CLOCK}(?: |$)",
+    r"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S+ [\w.@-]+(?:\[\d+\])?: ?",  # syslog
+    r"#\d+ \d+\.\d+(?: |$)|\d+\.\d{3} (?=\D)",  # docker build
+    r"\[ *\d+(?:\.\d+)?s\] ?",
+    r"[\w.-]+[-_]\d+ +\| ?",  # docker compose
+    r"(?:> ?)*>(?: (?! {2,6}[a-z@])|$)",  # quoted in a mail or an issue; not pytest's source marker
+    r"##\[(?:error|warning|debug)\]|<(?:pre|code)>",
+    r"(?P<writer>\([\w.:<> -]{1,80} pid=\d+[^)]{0,40}\)|\[(?:rank|default)\d+\]:"
+    r"|\[\d+,\d+\]<std(?:err|out)>:|\[[\w.-]+:\d+\](?= )) ?",
+)
+_WRAPPER = re.compile(f"(?: *(?:{'|'.join(_WRAPPERS)})){{0,6}}")
+
+
+class Line(NamedTuple):
+    text: str
+    """Without wrappers, colours and outer white space."""
+    start: int
+    end: int
+    indent: int
+    writer: str | None
+    """The process that a launcher says wrote it."""
+
+
+class Window:
+    """A stretch of a log, addressed by offsets from the log's start. Blank lines are skipped."""
+
+    def __init__(self, data: bytes, base: int = 0) -> None:
+        self.data = data
+        self.base = base
+
+    @classmethod
+    def of(cls, text: str) -> "Window":
+        return cls(text.encode(errors="replace"))
+
+    def line(self, offset: int) -> Line:
+        """The line that holds `offset`."""
+        at = offset - self.base
+        start = self._line_start(at, max(0, at - LONGEST_LINE // 4))
+        rest = _LINE.match(self.data, at, start + LONGEST_LINE)
+        return self._clean(start, rest.end() if rest else at)
+
+    def after(self, offset: int, writer: str | None = None) -> Iterator[Line]:
+        """The lines from `offset` on, less those of writers other than `writer`."""
+        for match in _LINE.finditer(self.data, max(0, offset - self.base)):
+            line = self._clean(*match.span())
+            if line.text and (writer is None or line.writer in (None, writer)):
+                yield line
+
+    def before(self, offset: int, floor: int = 0) -> Iterator[Line]:
+        """The lines between `floor` and `offset`, last first."""
+        end, floor = offset - self.base, max(0, floor - self.base)
+        while end > floor:
+            start = self._line_start(end, max(floor, end - LONGEST_LINE))
+            if start < end and (line := self._clean(start, end)).text:
+                yield line
+            end = start - 1
+
+    def raw(self, start: int, end: int) -> bytes:
+        return self.data[max(0, start - self.base) : max(0, end - self.base)]
+
+    def _line_start(self, end: int, floor: int) -> int:
+        start = max(floor, self.data.rfind(b"\n", floor, end) + 1)
+        return max(start, self.data.rfind(b"\r", start, end) + 1)
+
+    def _clean(self, start: int, end: int) -> Line:
+        if end - start > LONGEST_LINE:
+            half = LONGEST_LINE // 2
+            data = self.data[start : start + half] + self.data[end - half : end]
+        else:
+            data = self.data[start:end]
+        text = data.decode(errors="replace")
+        if not text.isprintable() or "^[" in text or "#" in text or not text.isascii():
+            text = _ESCAPE.sub("", text).replace("\xa0", " ").strip("\ufffd")
+        wrapper = _WRAPPER.match(text)
+        assert wrapper
+        text = text[wrapper.end() :].rstrip()
+        bare = text.lstrip()
+        indent = len(text) - len(bare)
+        return Line(bare, self.base + start, self.base + end, indent, wrapper["writer"])

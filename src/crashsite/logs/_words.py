@@ -1,0 +1,152 @@
+"""What runtimes say as they end a process."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import NamedTuple
+
+from crashsite.diagnose import GPU_ERRORS, HEAP_ERRORS
+from crashsite.logs._lines import Line, Window
+
+
+class Words(NamedTuple):
+    text: str
+    start: int
+    end: int
+    lead: str
+    """What stands before the message on its line."""
+    final: bool
+    """Whether the writer always ends the process afterwards."""
+
+
+class _Saying(NamedTuple):
+    hint: str
+    """Cheap to look for: a line that lacks it is not tried."""
+    start: str
+    final: bool = True
+    more: int = 0
+    """How many further lines can belong to it."""
+    more_if: str = ""
+
+
+SIGNAL_BANNERS = (
+    "Segmentation fault|Aborted|Bus error|Illegal instruction|Floating[- ]point exception"
+)
+_PANIC = r"thread '[^']*'(?: \(\d+\))? panicked at "
+_GLOG = r"\[?F\d{4,8} [\d:.]+ +\d+ [^\s\]]+\] "
+_SAYINGS = (
+    _Saying("terminate called", r"terminate called after throwing an instance of '", more=5),
+    _Saying("terminate called", r"terminate called (?:without an active exception|recursively)"),
+    _Saying("pure virtual", r"pure virtual method called$"),
+    _Saying("libc++abi", r"libc\+\+abi(?:\.dylib)?: (?:terminat|Pure virtual)", more=4),
+    _Saying("AbortHandler", r"Unhandled exception caught in c10/util/AbortHandler\.h"),
+    _Saying("Fatal Python", rf"Fatal Python error: (?!{SIGNAL_BANNERS}|Fatal Python)\w"),
+    _Saying("thread: [", r"(?:\S+:\d+: .{0,900})?block: \[[\d,]+\], thread: \[[\d,]+\] ", False),
+    _Saying(
+        "Assertion", r"(?:[\w.-]+: )?(?<![\w/.-])[^\s:]+:\d+: .*Assertion [`'‘].*['’`] failed\.?$"
+    ),
+    _Saying("Assertion", r"Assertion failed: (?:.*, file .*, line \d+\.?|.* \(\S+: \w+: \d+\))$"),
+    _Saying("Assertion", r"Inconsistency detected by ld\.so: "),
+    _Saying("panicked at", _PANIC, False, more=3),
+    _Saying("overflowed its", r"thread '[^']*'(?: \(\d+\))? has overflowed its stack"),
+    _Saying("bytes failed", r"memory allocation of \d+ bytes failed$"),
+    _Saying("aborting", r"thread (?:caused non-unwinding panic|panicked while \w+.*)\. aborting"),
+    _Saying("fatal runtime", r"fatal runtime error: "),
+    _Saying("Sanitizer", r"==\d+== ?ERROR: (?!Leak)\w+Sanitizer:? "),
+    _Saying(
+        "Check failed", rf"(?:{_GLOG}|\[?\S+ \S+ [CF] \d+ \d+\]? \S+ +|F \S+:\d+\] ).*Check failed"
+    ),
+    _Saying("Check failed", r"\[(?:FATAL|libprotobuf FATAL)[^]]*\].*Check failed"),
+    _Saying("F", rf"(?<!\w){_GLOG}|(?<=: )F \S+\.(?:cc|h|cpp):\d+\] "),
+    _Saying("OMP: Error", r"OMP: Error #\d+: "),
+    _Saying("libgomp", r"libgomp: (?:Thread creation failed|Out of memory)"),
+    _Saying("LLVM ERROR", r"LLVM ERROR: "),
+    _Saying("FATAL", r"FATAL: exception not rethrown|(?:Intel |Intel one)MKL FATAL ERROR: "),
+    _Saying("*** ", r"\*\*\* (?:stack smashing|buffer overflow) detected \*\*\*"),
+    _Saying("fork()", r"objc\[\d+\]: .*when fork\(\) was called.*Crashing instead"),
+    _Saying("uncaught exception", r"\*\*\* Terminating app due to uncaught exception"),
+    _Saying("Q", r"Q\w+: (?:Must construct a Q\w*Application|Destroyed while thread)"),
+    _Saying("Qt platform", r"This application failed to start because .*Qt platform plugin"),
+    _Saying("ASSERT", r'ASSERT(?: failure in .*|): ".*" ?,? (?:in )?file .*, line \d+$'),
+    _Saying("GPU", r"Memory access fault by GPU|Segmentation fault from GPU at"),
+    _Saying("Abort was", r"Abort was called at \d+ line in file:", more=1, more_if=r"\S+$"),
+    _Saying("", HEAP_ERRORS),
+    _Saying("", rf"^.*(?:{'|'.join(GPU_ERRORS)})", False),
+)
+_HINTS = re.compile(r"\(\): |corrupt|alloc|free|CUDA|cuda|HIP|hip|HSA_|_RESULT_|_PyMem|glibc")
+
+_ENDS_MESSAGE = re.compile(
+    r"Fatal Python error|Windows fatal|terminate called|libc\+\+abi|At:$|note: |stack backtrace"
+    r"|thread (?:'|caused|panicked)|fatal runtime|Exception raised from|frame #|Traceback \(|```"
+    r"|(?:Current thread|Thread \w+|Process \d+|Program \w+|Stack \(|Extension modules)|[=*_-]{3}"
+    r"|Abort|zsh: |\S+: line \d+: |\[\w+\] |Error: Process|Process completed|\S+\.py(?:::| [.F])"
+    r"|CUDA kernel errors|For debugging consider|Search for `|Compile with `|PASSED|FAILED|\(\w+\) "
+    r"|\$ |.*(?:core dumped|exit (?:code|status|-\d))|[\w.-]+@\S+[$#]"
+)
+_PANIC_TRAIL = re.compile(rf"note: |stack backtrace:|\d+: |at \S+:\d+|{_PANIC}")
+_EFFECT = re.compile(
+    r"terminate called (?:without|recursively)|thread (?:caused|panicked while)|fatal runtime error"
+    r"|Abort was called|Unhandled exception caught"
+)
+_RECENT = 12
+
+
+def words_at(window: Window, line: Line) -> Words | None:
+    """The dying message that begins on this line."""
+    for saying in _SAYINGS:
+        hinted = saying.hint in line.text if saying.hint else _HINTS.search(line.text)
+        if hinted and (match := re.search(saying.start, line.text)):
+            break
+    else:
+        return None
+    lines, end = [line.text[match.start() :]], line.end
+    for more in islice(window.after(end, line.writer), saying.more):
+        if _ENDS_MESSAGE.match(more.text) or not re.match(saying.more_if, more.text):
+            break
+        if lines[0].startswith("terminate") and len(lines) == 1 and "what()" not in more.text:
+            break
+        lines.append(" " * more.indent + more.text)
+        end = more.end
+    if saying.start == _PANIC:
+        end = _end_of_panics(window.after(end, line.writer), end)
+    return Words("\n".join(lines), line.start, end, line.text[: match.start()], saying.final)
+
+
+def _end_of_panics(lines: Iterable[Line], end: int) -> int:
+    """Panics that follow the first at once are its effects."""
+    message_follows = False
+    for line in islice(lines, 1000):
+        if not (message_follows or _PANIC_TRAIL.match(line.text)):
+            break
+        message_follows = line.text.startswith("thread '") and line.text.endswith(":")
+        end = line.end
+    return end
+
+
+def join_words(earlier: str | None, later: str) -> str:
+    """What to keep of two messages of one death."""
+    if not earlier:
+        return later
+    if _EFFECT.match(later) or later in earlier:
+        return earlier
+    if "thread: [" in earlier:
+        # A kernel's assertion is the cause of the device-side assert that the host reports.
+        return earlier if "thread: [" in later else f"{earlier.splitlines()[0]}\n{later}"
+    return later
+
+
+def last_words(text: str) -> str | None:
+    """The dying message in the tail of a dead process's standard error."""
+    window = Window.of(text)
+    message, final, end, since = None, False, 0, 0
+    for line in window.after(0):
+        if line.start < end:
+            continue
+        if words := words_at(window, line):
+            related = since <= _RECENT or "device-side assert" in words.text
+            message = join_words(message if related else None, words.text)
+            final, end, since = words.final, words.end, 0
+        elif not (_ENDS_MESSAGE.match(line.text) or line.text.startswith(("File ", "Binary "))):
+            since += 1
+    # A process can outlive a panic or a GPU error, so an old one says nothing of its death.
+    return message if final or since <= _RECENT else None
