@@ -1,0 +1,130 @@
+"""Start-up in each Python process of the command. It is kept small: most never run pytest."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+
+from . import interpreter, link, protocol
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+inherited_files: set[tuple[int, int]] = set()
+"""The standard streams that the process began with, by device and inode."""
+forking_ourselves = False
+in_pytest = False
+
+_dump: int | None = None
+
+
+def start(settings: dict[str, Any]) -> None:
+    link.settings.update(settings)
+    if protocol.OWNER in os.environ and os.path.exists(
+        os.path.join(settings["workspace"], "traced")
+    ):
+        return  # A test's child: the tracer sees all that matters from outside.
+    for fd in range(3):
+        try:
+            status = os.fstat(fd)
+        except OSError:
+            continue
+        inherited_files.add((status.st_dev, status.st_ino))
+    if not faulthandler.is_enabled():
+        dump_to_file()
+    _announce(interpreter=interpreter.describe(), argv=getattr(sys, "orig_argv", [])[:3])
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+    sys.meta_path.insert(
+        0, _AfterImport({"_pytest.config": _pytest, "unittest.result": _unittest, "tox": _tox})
+    )
+
+
+def dump_to_file() -> None:
+    """Send faulthandler's dump to the supervisor, which shows the few frames that matter."""
+    global _dump
+    if _dump is None:
+        try:
+            _dump = os.open(link.own_file("dump"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        except OSError:
+            return
+    faulthandler.enable(_dump)
+
+
+def _announce(**fields: Any) -> None:
+    link.ask("hello", parent=os.getppid(), owner=os.environ.get(protocol.OWNER), **fields)
+
+
+def _after_fork() -> None:
+    global _dump
+    if _dump is not None:
+        # The child may have closed or reused the descriptor by the time it dies; not yet.
+        inherited, _dump = _dump, None
+        if faulthandler.is_enabled():
+            dump_to_file()
+        try:
+            os.close(inherited)
+        except OSError:
+            return
+    if not forking_ourselves and not os.path.exists(
+        os.path.join(link.settings["workspace"], "traced")
+    ):
+        _announce()
+
+
+class _AfterImport:
+    """Calls a function on a module as soon as that has been executed."""
+
+    def __init__(self, patches: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._patches = patches
+        for name in [name for name in patches if name in sys.modules]:
+            patches.pop(name)(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._patches:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if spec.loader is not None:
+                    self._intercept(spec.loader, name)
+                return spec
+        return None
+
+    def _intercept(self, loader: Any, name: str) -> None:
+        def exec_module(module: ModuleType) -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            if module.__name__ == name:
+                self._patches[name](module)
+
+        loader.exec_module = exec_module
+
+
+def _pytest(module: Any) -> None:
+    """Each pytest session, however it is started, begins in `_prepareconfig`."""
+    original = module._prepareconfig
+
+    def _prepareconfig(args: Any = None, plugins: Any = None, **options: Any) -> Any:
+        from . import entry
+
+        return entry.prepare(original, args, plugins, options)
+
+    module._prepareconfig = _prepareconfig
+
+
+def _unittest(module: Any) -> None:
+    from . import plain
+
+    plain.follow_unittest(module.TestResult)
+
+
+def _tox(module: ModuleType) -> None:
+    from . import plain
+
+    plain.pass_through_launcher()

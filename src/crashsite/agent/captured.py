@@ -1,0 +1,56 @@
+"""Put pytest's captured output in files that outlive the process: last words are written there."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import _pytest.capture
+
+from . import link, protocol
+
+
+class CaptureFiles:
+    def __init__(self) -> None:
+        self._live: dict[str, Any] = {}
+        self._pid = os.getpid()
+        self._original = original = _pytest.capture.FDCaptureBase.__init__
+
+        def __init__(capture: Any, targetfd: int) -> None:
+            original(capture, targetfd)
+            if targetfd in (1, 2) and os.getpid() == self._pid:
+                self._adopt(capture, targetfd)
+
+        _pytest.capture.FDCaptureBase.__init__ = __init__  # type: ignore[assignment,method-assign]
+
+    def _adopt(self, capture: Any, fd: int) -> None:
+        """The first capture of a stream is pytest's global one; one inside it is a fixture's."""
+        for fixture in (False, True):
+            name = protocol.capture_name(fd, fixture=fixture)
+            holder = self._live.get(name)
+            if holder is None or holder.tmpfile.closed:
+                self._live[name] = capture
+                self._rehouse(name, capture)
+                return
+
+    @staticmethod
+    def _rehouse(name: str, capture: Any) -> None:
+        with suppress(OSError):
+            # A child may still hold the old file, and must not write into the new one.
+            os.unlink(link.own_file(name))
+        with suppress(OSError):
+            flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+            named = os.open(link.own_file(name), flags, 0o600)
+            os.dup2(named, capture.tmpfile.fileno(), inheritable=False)
+            os.close(named)
+
+    def renew(self) -> None:
+        """In a forked successor, while capture is suspended: stop sharing the files."""
+        self._pid = os.getpid()
+        for name, capture in self._live.items():
+            if not capture.tmpfile.closed:
+                self._rehouse(name, capture)
+
+    def close(self) -> None:
+        _pytest.capture.FDCaptureBase.__init__ = self._original  # type: ignore[method-assign]

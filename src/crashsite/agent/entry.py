@@ -1,0 +1,96 @@
+"""The start of a pytest session: decide what this process is, and add the plugins for that."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from . import boot, forking, interpreter, keeper, link, protocol
+from .recorder import Recorder
+from .watch import Watch
+
+_RUNNER_MODULES = ("_pytest.", "runpy", "importlib.")
+
+
+def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict[str, Any]) -> Any:
+    """Stands in for pytest's `_prepareconfig`."""
+    ours: list[Any] = []
+    if not boot.in_pytest and protocol.OWNER not in os.environ:
+        ours = _plugins(sys._getframe(2), args, plugins)
+    if not ours:
+        return original(args, plugins, **options)
+    watch: Watch = ours[0]
+    try:
+        return original(args, [*(plugins or ()), *ours], **options)
+    except BaseException:
+        watch.finish()
+        raise
+
+
+def _plugins(caller: FrameType, args: Any, plugins: Any) -> list[Any]:
+    controller = os.environ.pop(protocol.CONTROLLER, None)
+    if caller.f_globals.get("__name__") == "__channelexec__":
+        name = os.environ.get("PYTEST_XDIST_WORKER")
+        order = controller and link.ask("worker", session=int(controller), name=name)
+        return [Watch(order)] if order else []
+
+    succeeds = os.environ.pop(protocol.SUCCESSOR, None)
+    session = int(succeeds) if succeeds else _begin(caller, args, plugins)
+    order = None if session is None else link.ask("join", session=session)
+    if not order:
+        return []
+    watch = Watch(order)
+    recorder = Recorder(watch, order)
+    if not order["resumed"]:
+        return [watch, recorder]
+
+    from .restart import Restart
+
+    return [watch, recorder, Restart(watch, recorder, order)]
+
+
+def _begin(caller: FrameType, args: Any, plugins: Any) -> int | None:
+    """Leave a keeper behind, and return in the process that is to run the tests."""
+    script = _script(caller)
+    obstacle = forking.obstacle() or forking.native_threads()
+    in_place = bool(obstacle and script)
+    args = sys.argv[1:] if args is None else args
+    if not isinstance(args, (list, os.PathLike)):
+        return None
+    session: int | None = link.ask(
+        "begin",
+        interpreter=interpreter.describe(),
+        script=script if in_place else None,
+        obstacle=obstacle,
+        launch={
+            "args": [str(arg) for arg in args] if isinstance(args, list) else [os.fspath(args)],
+            "plugins": [plugin for plugin in plugins or () if type(plugin) is str],
+            "argv": [str(arg) for arg in sys.argv],
+            "path": [str(entry) for entry in sys.path],
+        },
+    )
+    if session is None:
+        return None
+    if obstacle is None:
+        keeper.keep(session, forking.Forker())
+    else:
+        from . import spawning
+
+        if in_place:
+            spawning.start_standby(session)
+        else:
+            keeper.keep(session, spawning.Spawner(session))
+    return session
+
+
+def _script(caller: FrameType) -> str | None:
+    """The place in the user's own program that called pytest, if there is one."""
+    frames = [frame for frame, _ in traceback.walk_stack(caller)]
+    foreign = [f for f in frames if not f.f_globals.get("__name__", "").startswith(_RUNNER_MODULES)]
+    if any("console_main" in frame.f_code.co_name for frame in frames):
+        del foreign[:1]  # pytest's own `__main__`, or its launcher.
+    return f"{foreign[0].f_code.co_filename}:{foreign[0].f_lineno}" if foreign else None

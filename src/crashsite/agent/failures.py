@@ -1,0 +1,121 @@
+"""Failures that are no death: a sticky GPU error, and an exception that hides another."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import traceback
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from subprocess import SubprocessError
+from typing import Any
+
+import pytest
+
+from . import forking, link
+
+_OUTPUT_LIMIT = 1 << 18
+
+
+class Failures:
+    def __init__(self, session: int) -> None:
+        self._session = session
+        self._sticky: re.Pattern[str] | None = None
+        self._gpu_fault: dict[str, Any] | None = None
+        self._passed_any = False
+        self._thread_errors: list[str] = []
+        # Below `threading.excepthook`, which pytest and tests both replace.
+        self._make_hook = threading._make_invoke_excepthook  # type: ignore[attr-defined]
+        threading._make_invoke_excepthook = self._noting_hook  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        threading._make_invoke_excepthook = self._make_hook  # type: ignore[attr-defined]
+
+    def _noting_hook(self) -> Callable[[threading.Thread], None]:
+        invoke, errors, describe = self._make_hook(), self._thread_errors, traceback.format_exc
+
+        def invoke_excepthook(thread: threading.Thread) -> None:
+            with suppress(Exception):
+                errors.append(f"Exception in thread {thread.name}:\n{describe()}")
+            invoke(thread)
+
+        return invoke_excepthook
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, None]:
+        outcome = yield
+        if call.excinfo is None:
+            self._passed_any |= call.when == "call"
+        elif outcome.excinfo is None and self._gpu_fault is None:
+            with suppress(Exception):
+                self._examine(call.excinfo.value, outcome.get_result())
+
+    def _examine(self, error: BaseException, report: pytest.TestReport) -> None:
+        if report.skipped and not hasattr(report, "wasxfail"):
+            return
+        place = {"session": self._session, "test": report.nodeid, "phase": report.when}
+        crash = None
+        if sticky := self._sticky_error(error):
+            frames = reversed(list(traceback.walk_tb(sticky.__traceback__)))
+            stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
+            crash = self._gpu_fault = link.ask(
+                "gpu_fault", message=str(sticky), stack=stack, first=not self._passed_any, **place
+            )
+        elif report.failed:
+            output = "".join([report.capstderr[-_OUTPUT_LIMIT:], *self._thread_errors[:20]])
+            if "Traceback (most recent call last)" in output:
+                failure = "".join(traceback.format_exception_only(type(error), error)).strip()
+                crash = link.ask("failure", failure=failure, output=output, **place)
+        if crash and hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("crashsite", crash["text"])  # type: ignore[union-attr]
+
+    def _sticky_error(self, error: BaseException | None) -> BaseException | None:
+        self._sticky = self._sticky or re.compile(link.ask("sticky_errors"))
+        for _ in range(10):
+            if error is None:
+                break
+            # These quote the errors of other processes, or text that was compared.
+            quotes = isinstance(error, (AssertionError, SubprocessError))
+            if not quotes and self._sticky.search(str(error)):
+                return error
+            error = error.__cause__ or error.__context__
+        return None
+
+    def spoiled_process(self, item: pytest.Item) -> bool:
+        """Called after each test: whether the next one needs a new process."""
+        self._thread_errors.clear()
+        if self._gpu_fault and self._gpu_fault["stop"]:
+            item.session.shouldstop = self._gpu_fault["stop"]
+            return False
+        return self._gpu_fault is not None
+
+    def leave(self, item: pytest.Item) -> None:
+        if link.ask("leaving", session=self._session):
+            with suppress(BaseException):
+                item.session._setupstate.teardown_exact(None)
+            forking.flush(set())
+            os._exit(1)
+
+    def report_parameters(self, session: pytest.Session) -> None:
+        """Give the supervisor each case of the parametrized tests that crashed."""
+        functions = link.ask("crashed_functions", session=self._session)
+        if not functions:
+            return
+        cases = {
+            item.nodeid: {name: _label(value) for name, value in item.callspec.params.items()}
+            for item in getattr(session, "items", ())
+            if hasattr(item, "callspec") and item.nodeid.partition("[")[0] in functions
+        }
+        terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
+        stats = terminal.stats if terminal else {}
+        ran = [str(r.nodeid) for kind in ("passed", "failed") for r in stats.get(kind, ())]
+        ran = [test for test in ran if test.partition("[")[0] in functions]
+        link.ask("cases", session=self._session, cases=cases, ran=ran)
+
+
+def _label(value: object) -> str:
+    try:
+        return str(getattr(value, "__name__", value))[:80]
+    except Exception:
+        return type(value).__name__

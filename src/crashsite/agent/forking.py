@@ -1,0 +1,151 @@
+"""Fork only after proving that the process holds nothing that a copy cannot carry."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import signal
+import stat
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+from . import boot, link
+
+CHILDREN = "a child process is running"
+_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random", "/dev/tty")
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
+
+shared_outputs: set[int] = set()
+"""Files that this process has from before a fork: others have written to them since."""
+
+
+def open_files() -> Iterator[tuple[int, str, int, os.stat_result]]:
+    """Descriptor, path, flags and status of each file that the program opened for itself."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            path, status = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
+        except OSError:
+            continue  # The listing's own descriptor.
+        ours = path.startswith(link.settings["workspace"]) or path in _STATELESS_DEVICES
+        if not ours and (status.st_dev, status.st_ino) not in boot.inherited_files:
+            yield fd, path, fcntl.fcntl(fd, fcntl.F_GETFL), status
+
+
+def obstacle() -> str | None:
+    """What rules out a fork, native threads aside."""
+    if not link.settings["fork"] or not os.path.isdir("/proc/self/task"):
+        return "this platform has no safe fork"
+    files = list(open_files())
+    if any(path.startswith(_GPU_DEVICES) for _, path, _, _ in files):
+        return "a GPU is open"
+    if threading.active_count() > 1:
+        return "threads are running"
+    for fd, path, flags, status in files:
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            # A file that is both read and written is cached in memory, and the copy goes stale.
+            if flags & os.O_ACCMODE == os.O_RDWR:
+                return f"{path} is open"
+        elif not os.get_inheritable(fd) or fd not in link.settings["descriptors"]:
+            return f"{path} is open"
+    with open("/proc/self/maps", "rb") as maps:
+        workspace = os.fsencode(link.settings["workspace"])
+        if any(b" rw-s " in line and workspace not in line for line in maps):
+            return "memory is shared"
+    if (
+        signal.getitimer(signal.ITIMER_REAL)[0]
+        or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+    ):
+        return "signals are in use"
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return CHILDREN
+    return None
+
+
+def native_threads() -> str | None:
+    """Threads that Python cannot see are harmless only if they stop for a fork, as OpenBLAS's do."""
+    if len(os.listdir("/proc/self/task")) == 1:
+        return None
+    pid = fork()
+    if pid == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    # A thread that has been joined leaves /proc a moment later.
+    for _ in range(5):
+        if len(os.listdir("/proc/self/task")) == 1:
+            return None
+        time.sleep(0.002)
+    return "native threads are running"
+
+
+def fork() -> int:
+    """`os.fork`, without its warnings and without reseeding `random`."""
+    random = sys.modules.get("random")
+    state = random.getstate() if random and hasattr(random, "getstate") else None
+    boot.forking_ourselves = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pid = os.fork()
+    finally:
+        boot.forking_ourselves = False
+    if pid == 0 and random and state:
+        random.setstate(state)
+    return pid
+
+
+def flush(descriptors: set[int]) -> None:
+    """Empty the buffers of the standard streams and of these descriptors."""
+    files = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    if descriptors:
+        files += [x for x in gc.get_objects() if type(x) in (io.TextIOWrapper, io.BufferedWriter)]
+    for file in files:
+        with suppress(OSError, ValueError, AttributeError):
+            file.flush()  # type: ignore[union-attr]
+
+
+class Forker:
+    """Starts successors as copies of this process, as it is now."""
+
+    def __init__(self) -> None:
+        files = [(fd, flags, status) for fd, _, flags, status in open_files()]
+        regular = [(fd, flags) for fd, flags, status in files if stat.S_ISREG(status.st_mode)]
+        self._outputs = {fd for fd, flags in regular if flags & os.O_WRONLY}
+        self._offsets = {
+            fd: os.lseek(fd, 0, os.SEEK_CUR) for fd, _ in regular if fd not in self._outputs
+        }
+        self._children: set[int] = set()
+        flush(self._outputs)
+        if "ctypes" in sys.modules:
+            sys.modules["ctypes"].CDLL(None).fflush(None)
+
+    def start(self) -> int:
+        shared_outputs.update(self._outputs)
+        pid = fork()
+        if pid:
+            self._children.add(pid)
+            return pid
+        # A fork shares its read offsets: give the copy its own, from where they stood.
+        for fd, offset in self._offsets.items():
+            with suppress(OSError):
+                own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+                os.lseek(own, offset, os.SEEK_SET)
+                os.dup2(own, fd, os.get_inheritable(fd))
+                os.close(own)
+        return 0
+
+    def ended(self) -> Iterator[tuple[int, int]]:
+        for pid in list(self._children):
+            done, status = os.waitpid(pid, os.WNOHANG)
+            if done:
+                self._children.remove(pid)
+                yield pid, os.waitstatus_to_exitcode(status)

@@ -1,0 +1,97 @@
+"""The record of a session's results, from which a successor learns what has happened.
+
+Records are tuples that begin with their kind:
+
+    (PLAN, node ids)                       the order of the first complete collection
+    (START, planned id, node id, location)
+    (REPORT, fields) or (RICH_REPORT, what pytest_report_to_serializable gave)
+    (WARNING, ...), (STATE, name, value)   what reports do not carry
+    (END,)
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from os import write
+from typing import Any
+
+import pytest
+
+from . import link, protocol
+
+PLAN, START, REPORT, RICH_REPORT, WARNING, STATE, END = range(7)
+
+Record = tuple[Any, ...]
+
+
+class Journal:
+    def __init__(self, session: int) -> None:
+        self._session = session
+        self._path = link.session_file(session, "journal")
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        self._fd = os.open(self._path, flags, 0o600)
+        self.writing = True
+
+    def add(self, *record: Any) -> None:
+        if not self.writing:
+            return
+        try:
+            data = protocol.pack(record)
+        except ValueError:
+            data = protocol.pack(_plain(record))
+        try:
+            while data:
+                data = data[write(self._fd, data) :]
+        except OSError as error:
+            self.writing = False
+            link.ask("no_journal", session=self._session, reason=error.strerror)
+
+    def add_report(self, config: pytest.Config, report: pytest.TestReport) -> None:
+        if not self.writing:
+            return
+        if report.longrepr is None and type(report) is pytest.TestReport:
+            # Most reports: a quarter of the cost of pytest's own serialization.
+            fields = {**report.__dict__, "nodeid": report.nodeid}
+            fields.pop("_id", None)
+            kind = REPORT
+        else:
+            fields = config.hook.pytest_report_to_serializable(config=config, report=report)
+            kind = RICH_REPORT
+        fields.pop("node", None)  # A live pytest-xdist worker.
+        self.add(kind, fields)
+
+    def read(self, start: int) -> list[tuple[Record, int]]:
+        """The complete records from an offset on, each with the offset of its end."""
+        with open(self._path, "rb") as file:
+            file.seek(start)
+            return [(record, start + end) for record, end in protocol.unpack(file.read())]
+
+    def truncate(self, size: int) -> None:
+        os.truncate(self._path, size)
+
+    def close(self) -> None:
+        self.writing = False
+        os.close(self._fd)
+
+
+def load_report(config: pytest.Config, record: Record) -> pytest.TestReport:
+    if record[0] == REPORT:
+        return pytest.TestReport(**record[1])
+    report: pytest.TestReport
+    report = config.hook.pytest_report_from_serializable(config=config, data=dict(record[1]))
+    return report
+
+
+def _plain(value: Any) -> Any:
+    """Users may attach any object to a report. Its text is what reporters show of it."""
+    if value is None or type(value) in (str, bytes, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    try:
+        return "".join(str(value))
+    except Exception:
+        return object.__repr__(value)

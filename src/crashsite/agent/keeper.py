@@ -1,0 +1,116 @@
+"""A process that runs no tests: it starts those that do, as the supervisor orders.
+
+The keeper is the process that a shell, tox or make waits on, so it takes the signals meant
+for pytest and ends with pytest's status. A snapshot is a second one, kept from just after
+collection, whose copies need not import or collect again.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+from . import forking, link
+
+_POLL = 0.02
+RELAYED = {
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+}
+
+
+class Starter(Protocol):
+    def start(self) -> int:
+        """The new process's id; 0 in a forked copy."""
+
+    def ended(self) -> Iterator[tuple[int, int]]:
+        """Each process that has ended since the last call, with its status."""
+
+
+def keep(
+    session: int,
+    starter: Starter,
+    role: str = "keeper",
+    prepare: Callable[[], bool] = lambda: True,
+) -> None:
+    """Serve until the session ends, then exit. Returns only in a forked successor.
+
+    `prepare` runs before each start, and may refuse it.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+    status = 1
+    try:
+        line = link.Line()
+        line.send("keep", session=session, role=role)
+        while True:
+            try:
+                order = line.receive(_POLL)
+            except socket.timeout:
+                order = {}
+            if "exit" in order:
+                status = order["exit"]
+                break
+            if "start" in order:
+                if not prepare():
+                    break
+                pid = starter.start()
+                if pid == 0:
+                    line.socket.close()
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                    return
+                line.send("started", session=session, child=pid)
+            ended = list(starter.ended())
+            # Signals first: one that is pending may be the reason for an end.
+            for number in signal.sigpending() & RELAYED:
+                signal.sigwait([number])
+                if role == "keeper":
+                    line.send("signal", session=session, number=int(number))
+            for pid, code in ended:
+                line.send("ended", session=session, child=pid, status=code)
+    except BaseException:
+        # Unwinding would run the rest of the user's program a second time.
+        _exit(status)
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError, ValueError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    os._exit(status & 0xFF)
+
+
+def leave_snapshot(session: int, prepare: Callable[[], bool]) -> bool:
+    """Keep a copy of this process if that is safe. True in each successor that it starts."""
+    obstacle = forking.obstacle() or forking.native_threads()
+    if obstacle:
+        link.ask("no_snapshot", session=session, obstacle=obstacle)
+        return False
+    starter = forking.Forker()
+    try:
+        go_between = forking.fork()
+    except OSError:
+        return False
+    if go_between:
+        os.waitpid(go_between, 0)
+        return False
+    # Forked twice, so that a test finds no child that it did not start.
+    try:
+        snapshot = forking.fork()
+    except BaseException:
+        os._exit(1)
+    if snapshot:
+        link.ask("snapshot", session=session, child=snapshot)
+        os._exit(0)
+    keep(session, starter, "snapshot", prepare)
+    return True

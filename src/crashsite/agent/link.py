@@ -1,0 +1,71 @@
+"""The agent's line to the supervisor.
+
+Each request has its own connection, so a test never meets a socket of ours. What we call is
+bound at import, before a test can patch it.
+"""
+
+from __future__ import annotations
+
+from _socket import SOCK_STREAM, socket
+from os import getpid
+
+from . import protocol
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+TIMEOUT = 120.0
+
+settings: dict[str, Any] = {}
+
+
+def own_file(what: str) -> str:
+    return protocol.process_file(settings["workspace"], getpid(), what)
+
+
+def session_file(session: int, what: str) -> str:
+    return protocol.session_file(settings["workspace"], session, what)
+
+
+class Line:
+    """One connection. Its methods raise OSError once the supervisor is gone."""
+
+    def __init__(self) -> None:
+        self.socket = socket(settings["family"], SOCK_STREAM)
+        self._received = b""
+        try:
+            self.socket.settimeout(TIMEOUT)
+            self.socket.connect(settings["address"])
+        except OSError:
+            self.socket.close()
+            raise
+
+    def send(self, kind: str, **fields: Any) -> None:
+        self.socket.settimeout(TIMEOUT)
+        message = {"version": protocol.VERSION, "kind": kind, "pid": getpid(), **fields}
+        self.socket.sendall(protocol.pack(message))
+
+    def receive(self, timeout: float | None) -> Any:
+        self.socket.settimeout(timeout)
+        while True:
+            for message, end in protocol.unpack(self._received):
+                self._received = self._received[end:]
+                return message
+            data = self.socket.recv(1 << 16)
+            if not data:
+                raise ConnectionResetError("the supervisor is gone")
+            self._received += data
+
+
+def ask(kind: str, timeout: float | None = TIMEOUT, **fields: Any) -> Any:
+    """The supervisor's answer, or None if there is none. The run never depends on one."""
+    try:
+        line = Line()
+        try:
+            line.send(kind, **fields)
+            return line.receive(timeout)
+        finally:
+            line.socket.close()
+    except OSError:
+        return None

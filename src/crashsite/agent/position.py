@@ -1,0 +1,70 @@
+"""Where a process is in its tests, in a mapped file that outlives it."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from typing import NamedTuple
+
+STARTING, COLLECTION, SETUP, CALL, TEARDOWN, BETWEEN, FINISHING, DONE = range(8)
+IN_TEST = (SETUP, CALL, TEARDOWN)
+
+_STAGE, _PAUSED, _UNSAVED, _NODE = 0, 1, 4, 8
+_NODE_HEADER = struct.Struct("<II")
+_SIZE = 16384
+
+
+class Position(NamedTuple):
+    stage: int
+    node: str | None
+    serial: int
+    """Grows with each node, so a repeated test is told from one that hangs."""
+    paused: bool
+    """Waiting for a person or another process: no time limit applies."""
+    unsaved: int
+    """Finished tests whose coverage is only in memory."""
+
+
+class Marker:
+    """The writing end. Moving it costs no system call."""
+
+    def __init__(self, path: str) -> None:
+        with open(path, "w+b", buffering=0) as file:
+            # Real bytes, not a hole: a full disk must fail here and not as a later SIGBUS.
+            file.write(bytes(_SIZE))
+            self._map = mmap.mmap(file.fileno(), _SIZE)
+        self._serial = 0
+
+    def enter(self, stage: int, node: str = "") -> None:
+        self._serial += 1
+        text = node.encode("utf-8", "backslashreplace")[: _SIZE - 64]
+        record = _NODE_HEADER.pack(self._serial, len(text)) + text
+        self._map[_NODE : _NODE + len(record)] = record
+        self._map[_STAGE] = stage
+
+    def advance(self, stage: int) -> None:
+        self._map[_STAGE] = stage
+
+    def pause(self, paused: bool) -> None:
+        self._map[_PAUSED] = paused
+
+    def count_unsaved(self, tests: int) -> None:
+        self._map[_UNSAVED:_NODE] = tests.to_bytes(4, "little")
+
+    def detach(self) -> None:
+        """In a forked child: later moves must not pass for the parent's."""
+        self._map = mmap.mmap(-1, _SIZE)
+
+
+def read(path: str) -> Position | None:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError:
+        return None
+    if len(data) < _SIZE:
+        return None
+    serial, length = _NODE_HEADER.unpack_from(data, _NODE)
+    node = data[_NODE + _NODE_HEADER.size :][:length].decode("utf-8", "replace")
+    unsaved = int.from_bytes(data[_UNSAVED:_NODE], "little")
+    return Position(data[_STAGE], node or None, serial, bool(data[_PAUSED]), unsaved)

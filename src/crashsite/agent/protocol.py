@@ -1,0 +1,52 @@
+"""What the agent and the supervisor share: message framing and file names.
+
+A message is a dict of built-in values, marshalled, behind its length. The two ends may be
+different Python versions; marshal's format 4 is common to all of them and costs no import.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+VERSION = 1
+
+OWNER = "CRASHSITE_OWNER"
+"""Set by a process that runs tests, to its id: what inherits it is a child of a test."""
+CONTROLLER = "CRASHSITE_CONTROLLER"
+"""Set by a pytest-xdist controller, to its session, for its workers."""
+SUCCESSOR = "CRASHSITE_SUCCESSOR"
+"""Set for a process that is spawned to carry on a session, to that session."""
+
+
+def pack(value: Any) -> bytes:
+    body = marshal.dumps(value, 4)
+    return len(body).to_bytes(4, "little") + body
+
+
+def unpack(data: bytes) -> Iterator[tuple[Any, int]]:
+    """Each complete value, with the offset at which it ends."""
+    start = 0
+    while start + 4 <= len(data):
+        end = start + 4 + int.from_bytes(data[start : start + 4], "little")
+        if end > len(data):
+            return
+        yield marshal.loads(data[start + 4 : end]), end
+        start = end
+
+
+def process_file(workspace: str, pid: int, what: str) -> str:
+    return os.path.join(workspace, f"{pid}.{what}")
+
+
+def session_file(workspace: str, session: int, what: str) -> str:
+    return os.path.join(workspace, f"session{session}.{what}")
+
+
+def capture_name(fd: int, *, fixture: bool) -> str:
+    return f"{'capfd' if fixture else 'fd'}{fd}"

@@ -1,0 +1,121 @@
+"""The plugin of the process that reports: it journals each result, and takes over after a crash."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from . import forking, journal, keeper, link, protocol, side_state
+from .watch import Watch, Wrapper
+
+if TYPE_CHECKING:
+    from .replay import Replay
+
+
+class Recorder:
+    def __init__(self, watch: Watch, order: dict[str, Any]) -> None:
+        watch.recorder = self
+        self.journal = journal.Journal(watch.session)
+        self.replay: Replay | None = None
+        self.planned_ids: dict[pytest.Item, str] = {}
+        self._watch = watch
+        self._may_snapshot: bool = order["may_snapshot"]
+        self._in_flight: dict[tuple[str, object], list[pytest.TestReport]] | None = None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self.journal, "writing", False))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._config = session.config
+        self._state = side_state.SideState(session.config, self.journal)
+        if controller := session.config.pluginmanager.get_plugin("dsession"):
+            from .workers import Workers
+
+            self._in_flight = {}
+            session.config.pluginmanager.register(Workers(controller, self._watch.session))
+            os.environ.pop(protocol.OWNER, None)
+            os.environ[protocol.CONTROLLER] = str(self._watch.session)
+            self._watch.marker.pause(True)
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
+        collected = session.items
+        if self._in_flight is None and self._will_run(session):
+            if not (self.replay and self.replay.plan):
+                self.journal.add(journal.PLAN, [item.nodeid for item in collected])
+            self._state.save()
+            self._watch.coverage.save()
+            if self._may_snapshot and keeper.leave_snapshot(
+                self._watch.session, lambda: self._catch_up(session)
+            ):
+                self._watch.succeed(link.ask("join", session=self._watch.session) or os._exit(1))
+                self.journal.writing = True
+            if self.replay:
+                session.items = self.replay.resume(session, self._watch.crashes, self.planned_ids)
+        yield
+        session.items = collected
+        if self.replay or (
+            self._in_flight is not None and link.ask("lost_workers", session=self._watch.session)
+        ):
+            self._watch.coverage.merge()
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtestloop")
+    def pytest_runtestloop_unless_stopped(self, session: pytest.Session) -> None:
+        """pytest's loop looks at these only after it has run a test."""
+        if self.replay and session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        if self.replay and session.shouldstop:
+            raise session.Interrupted(session.shouldstop)
+
+    def _will_run(self, session: pytest.Session) -> bool:
+        option = session.config.option
+        crashed = {c["test"] for c in self._watch.crashes if c["phase"] == "collection"} - {None}
+        if session.testsfailed > len(crashed) and not option.continue_on_collection_errors:
+            return False
+        # pytest would stop for any failure so far, replayed ones too.
+        if self.replay:
+            option.continue_on_collection_errors = True
+        return not option.collectonly
+
+    def _catch_up(self, session: pytest.Session) -> bool:
+        """In the snapshot: replay each result once, so that no successor has to."""
+        from .replay import Replay
+
+        session.config.option.continue_on_collection_errors = True
+        self.replay = self.replay or Replay(self.journal)
+        self.replay.catch_up(session, forked=True)
+        return forking.obstacle() in (None, forking.CHILDREN)
+
+    def began(self, item: pytest.Item) -> None:
+        self._state.item = item
+        planned = self.planned_ids.get(item, item.nodeid)
+        self.journal.add(journal.START, planned, item.nodeid, item.location)
+
+    def ended(self, item: pytest.Item) -> None:
+        self.journal.add(journal.END)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._in_flight is None:
+            self._state.save_for(report)
+            self.journal.add_report(self._config, report)
+            return
+        # Workers' reports interleave: each test is written whole, once it is over.
+        key = report.nodeid, getattr(report, "node", None)
+        self._in_flight.setdefault(key, []).append(report)
+        if report.when == "teardown":
+            self.journal.add(journal.START, report.nodeid, report.nodeid, report.location)
+            for each in self._in_flight.pop(key):
+                self.journal.add_report(self._config, each)
+            self.journal.add(journal.END)
+
+    def pytest_warning_recorded(self, warning_message: Any, when: str, nodeid: str) -> None:
+        if when == "runtest":
+            self.journal.add(journal.WARNING, nodeid, *side_state.pack_warning(warning_message))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self) -> Wrapper:
+        yield
+        self.journal.close()

@@ -1,0 +1,147 @@
+"""Pass the journal through pytest's hooks, so that each reporter sees one whole run."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from . import journal, link, side_state
+from .muting import muted
+from .reporting import PHASES, closing_reports, collection_failure
+
+_REPORTS = (journal.REPORT, journal.RICH_REPORT)
+
+
+class Replay:
+    def __init__(
+        self, record: journal.Journal, after_replay: Callable[[], None] = lambda: None
+    ) -> None:
+        self._after_replay = after_replay
+        self._journal = record
+        self._offset = 0
+        self._finished: Counter[str] = Counter()
+        self._open: journal.Record | None = None
+        self._logged: list[pytest.TestReport] = []
+        self.plan: list[str] = []
+
+    def read_plan(self) -> None:
+        self.plan = next((r[1] for r, _ in self._journal.read(0) if r[0] == journal.PLAN), [])
+
+    def catch_up(self, session: pytest.Session, *, forked: bool) -> None:
+        """Replay what is new, through the last test that is over."""
+        records = self._journal.read(self._offset)
+        while records and records[-1][0][0] != journal.END:
+            records.pop()
+        self._play(session, records, forked=forked)
+
+    def _play(
+        self, session: pytest.Session, records: list[tuple[journal.Record, int]], *, forked: bool
+    ) -> None:
+        config, hook = session.config, session.config.hook
+        writing, self._journal.writing = self._journal.writing, False
+        with muted(forked=forked):
+            for record, self._offset in records:  # noqa: B020
+                kind = record[0]
+                if kind in _REPORTS:
+                    self._logged.append(journal.load_report(config, record))
+                    hook.pytest_runtest_logreport(report=self._logged[-1])
+                elif kind == journal.START:
+                    self._open, self._logged = record, []
+                    hook = _hooks_for(session, record[3])
+                    hook.pytest_runtest_logstart(nodeid=record[2], location=record[3])
+                elif kind == journal.END:
+                    self._close(hook)
+                elif kind == journal.WARNING:
+                    warning = side_state.load_warning(*record[2:])
+                    hook.pytest_warning_recorded.call_historic(
+                        kwargs={
+                            "warning_message": warning,
+                            "when": "runtest",
+                            "nodeid": record[1],
+                            "location": None,
+                        }
+                    )
+                elif kind == journal.STATE:
+                    side_state.restore(config, *record[1:])
+                elif kind == journal.PLAN:
+                    self.plan = record[1]
+        self._journal.writing = writing
+
+    def _close(self, hook: Any) -> None:
+        assert self._open
+        _, planned, nodeid, location = self._open
+        hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+        self._finished[planned] += 1
+        self._open = None
+
+    def resume(
+        self, session: pytest.Session, crashes: list[dict[str, Any]], ids: dict[pytest.Item, str]
+    ) -> list[pytest.Item]:
+        """Replay the rest, fail the test that died, and return the tests that are left.
+
+        `ids` gets the planned id of each test that was collected under another this time.
+        """
+        records = self._journal.read(self._offset)
+        # A test that dies after a clean teardown report still gets one teardown: a failed one.
+        for index in reversed(range(len(records))):
+            kind, *fields = records[index][0]
+            if kind == journal.REPORT and fields[0]["when"] == "teardown":
+                del records[index:]
+            if kind in (journal.END, journal.START, *_REPORTS):
+                break
+        self._journal.truncate(records[-1][1] if records else self._offset)
+        self._play(session, records, forked=False)
+        self._after_replay()
+
+        in_tests = [crash for crash in crashes if crash["phase"] in PHASES]
+        if self._open and crashes:
+            _, _, nodeid, location = self._open
+            hook = _hooks_for(session, location)
+            for report in closing_reports(
+                (in_tests or crashes)[-1], nodeid, location, self._logged
+            ):
+                hook.pytest_runtest_logreport(report=report)
+            self._journal.add(journal.END)
+            self._close(hook)
+        for crash in crashes:
+            if not crash["test"]:
+                session.config.hook.pytest_collectreport(report=collection_failure(crash))
+
+        return self._remaining(session, ids)
+
+    def _remaining(self, session: pytest.Session, ids: dict[pytest.Item, str]) -> list[pytest.Item]:
+        """In the planned order. Ids that differ between processes are paired by their function."""
+        plan = self.plan or [item.nodeid for item in session.items]
+        by_id: dict[str, deque[pytest.Item]] = defaultdict(deque)
+        for item in session.items:
+            by_id[item.nodeid].append(item)
+        matches = [by_id[planned].popleft() if by_id[planned] else None for planned in plan]
+        matched = set(matches)
+        renamed: dict[str, deque[pytest.Item]] = defaultdict(deque)
+        for item in session.items:
+            if item not in matched:
+                renamed[item.nodeid.partition("[")[0]].append(item)
+
+        finished, remaining, lost = self._finished.copy(), [], []
+        for planned, match in zip(plan, matches):
+            if match is None and (cases := renamed[planned.partition("[")[0]]):
+                match = cases.popleft()
+                ids[match] = planned
+            if finished[planned]:
+                finished[planned] -= 1
+            elif match is None:
+                lost.append(planned)
+            else:
+                remaining.append(match)
+        if lost:
+            text = f"{len(lost)} tests were not collected again and did not run, first {lost[0]}."
+            link.ask("note", text=text)
+        return remaining
+
+
+def _hooks_for(session: pytest.Session, location: Any) -> Any:
+    """Only the conftest files above a test hear of it."""
+    return session.gethookproxy(session.config.rootpath / location[0])

@@ -1,0 +1,68 @@
+"""A crash as pytest reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pytest
+from _pytest._code.code import (
+    ReprEntryNative,
+    ReprExceptionInfo,
+    ReprFileLocation,
+    ReprTraceback,
+)
+
+PHASES = ("setup", "call", "teardown")
+
+
+def _longrepr(crash: dict[str, Any], path: str, line: int) -> ReprExceptionInfo:
+    entry = ReprEntryNative([crash["text"] + "\n"])
+    return ReprExceptionInfo(
+        reprtraceback=ReprTraceback([entry], extraline=None, style="native"),
+        reprcrash=ReprFileLocation(path, line, crash["summary"]),
+    )
+
+
+def _sections(crash: dict[str, Any], when: str) -> list[tuple[str, str]]:
+    return [(f"Captured {name} {when}", text) for name, text in crash["output"].items() if text]
+
+
+def collection_failure(crash: dict[str, Any]) -> pytest.CollectReport:
+    """Also stands for a crash that belongs to no test, so that no report ends green."""
+    nodeid = crash["test"] or "crashsite"
+    longrepr = _longrepr(crash, nodeid.partition("::")[0], 1)
+    return pytest.CollectReport(nodeid, "failed", longrepr, [], _sections(crash, "collection"))
+
+
+def closing_reports(
+    crash: dict[str, Any], nodeid: str, location: Any, logged: Sequence[pytest.TestReport]
+) -> Iterator[pytest.TestReport]:
+    """The reports that complete a test which died after `logged` were made."""
+    outcomes: dict[str, str] = {}
+    for report in logged:
+        if str(report.outcome) == "rerun":
+            outcomes.clear()
+        elif type(report) is pytest.TestReport:
+            outcomes[report.when] = report.outcome
+    when = crash["phase"] if crash["phase"] in PHASES else "setup"
+    if "call" in outcomes or outcomes.get("setup", "passed") != "passed":
+        when = "teardown"
+    elif when == "setup" and outcomes:
+        when = "call"
+
+    last = logged[-1] if logged else None
+    sections = [*(last.sections if last else ()), *_sections(crash, when)]
+    for phase in PHASES:
+        if phase == when or (phase not in outcomes and phase != "call"):
+            died = phase == when
+            yield pytest.TestReport(
+                nodeid,
+                location,
+                keywords=last.keywords if last else {},
+                outcome="failed" if died else "passed",
+                longrepr=_longrepr(crash, location[0], (location[1] or 0) + 1) if died else None,
+                when=phase,  # type: ignore[arg-type]
+                sections=sections,
+                user_properties=last.user_properties if last else None,
+            )

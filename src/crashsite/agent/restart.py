@@ -1,0 +1,99 @@
+"""The plugin of a successor that starts pytest afresh: it gets back to where the last one died."""
+
+from __future__ import annotations
+
+import io
+import os
+from contextlib import suppress
+from typing import Any
+
+import pytest
+
+from . import link, side_state
+from .recorder import Recorder
+from .replay import Replay
+from .warm_up import WarmUp
+from .watch import Watch, Wrapper
+
+
+class Restart:
+    def __init__(self, watch: Watch, recorder: Recorder, order: dict[str, Any]) -> None:
+        self._watch = watch
+        self._order = order
+        self._writer: Any = None
+        self._console: Any = None
+        self._replay = recorder.replay = Replay(recorder.journal, self._speak)
+        self._replay.read_plan()
+        self._warm_up = WarmUp(self._wait_for_turn) if order["spare"] else None
+
+    def _wait_for_turn(self) -> None:
+        turn = link.ask("turn", timeout=None, session=self._watch.session)
+        self._watch.crashes = (turn or os._exit(1))["crashes"]
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
+        # Or pytest-cov erases what the children of earlier tests wrote.
+        early_config.known_args_namespace.cov_append = True
+        yield
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
+        vars(config.option).update(self._order["options"], log_file_mode="a")
+        if getattr(config.option, "dist", "no") != "no" or getattr(
+            config.option, "numprocesses", 0
+        ):
+            # pytest-xdist cannot schedule a part of what its workers collect.
+            vars(config.option).update(numprocesses=0, dist="no", tx=[], distload=False)
+            link.ask("note", text="pytest-xdist's controller died; one process ran the rest.")
+        yield
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """The header has been printed once. A stream in memory died with it, and needs it again."""
+        terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
+        with suppress(AttributeError, OSError):
+            terminal._tw._file.fileno()
+            self._writer, self._console = terminal._tw, terminal._tw._file
+            self._writer._file = io.StringIO()
+
+    def _speak(self) -> None:
+        if self._writer:
+            self._writer._file, self._writer = self._console, None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool | None:
+        if not self._replay.plan:
+            self._speak()
+        if not self._order["salvage"]:
+            return None
+        # Collection itself kills each process: report what there is.
+        session.items = []
+        return True
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
+        if self._warm_up:
+            self._warm_up.finish()
+        side_state.backdate(
+            session.config, link.ask("head_start", session=self._watch.session) or 0
+        )
+        self._drop_deadly_hooks(session.config)
+        yield
+
+    def _drop_deadly_hooks(self, config: pytest.Config) -> None:
+        """A conftest hook that crashed after the last test would do so again, before the summary."""
+        files = {file for c in self._watch.crashes if c["phase"] == "exit" for file in c["files"]}
+        for caller in (config.hook.pytest_sessionfinish, config.hook.pytest_terminal_summary):
+            for hook in caller.get_hookimpls():
+                file = getattr(getattr(hook.function, "__code__", None), "co_filename", "")
+                if file in files and not hook.function.__module__.startswith(
+                    ("_pytest", "_crashsite")
+                ):
+                    caller._remove_plugin(hook.plugin)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Wrapper:
+        if self._warm_up:
+            self._warm_up.finish()
+        self._speak()
+        yield

@@ -1,0 +1,95 @@
+"""The plugin of a pytest-xdist controller: fail the test that killed a worker, and no other."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from subprocess import TimeoutExpired
+from typing import Any
+
+import pytest
+
+from . import link
+from .reporting import PHASES, closing_reports, collection_failure
+
+
+class Workers:
+    def __init__(self, controller: Any, session: int) -> None:
+        self._controller = controller
+        self._session = session
+        self._current: dict[Any, tuple[str, Any, list[pytest.TestReport]]] = {}
+        self._replacing = False
+        for name in ("worker_logstart", "worker_collectionfinish", "worker_errordown"):
+            setattr(controller, name, self._around(getattr(self, name), getattr(controller, name)))
+
+    @staticmethod
+    def _around(ours: Any, theirs: Any) -> Any:
+        return lambda node, *args, **fields: ours(theirs, node, *args, **fields)
+
+    def worker_logstart(self, original: Any, node: Any, nodeid: str, location: Any) -> None:
+        self._current[node] = nodeid, location, []
+        original(node, nodeid, location)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if current := self._current.get(getattr(report, "node", None)):
+            current[2].append(report)
+
+    def worker_collectionfinish(self, original: Any, node: Any, **fields: Any) -> None:
+        original(node, **fields)
+        scheduler = self._controller.sched
+        # A worker runs a test only once it knows the next. A replacement is given one scope,
+        # and waits for ever if that holds one test.
+        if self._replacing and getattr(scheduler, "assigned_work", {}).get(node):
+            scheduler._reschedule(node)
+
+    def worker_errordown(self, original: Any, node: Any, error: object) -> None:
+        status = None
+        with suppress(AttributeError, TimeoutExpired):
+            status = node.gateway._io.popen.wait(5) if error != "keyboard-interrupt" else None
+        answer = status is not None and link.ask(
+            "worker_died", session=self._session, name=node.gateway.id, status=status
+        )
+        if not answer:
+            original(node, error)
+            return
+
+        controller, crash = self._controller, answer["crash"]
+        self._replacing = True
+        self._settle(node, crash)
+        if answer["hopeless"]:
+            controller._max_worker_restart = controller._failed_nodes_count
+        elif controller.config.option.maxworkerrestart is None:
+            controller._max_worker_restart = None
+        # Its own report would name no cause, and pytest-rerunfailures would retry on it.
+        controller.handle_crashitem = lambda nodeid, worker: None
+        try:
+            original(node, crash["summary"] if crash else "restarting after a GPU fault")
+        finally:
+            del controller.handle_crashitem
+
+    def _settle(self, node: Any, crash: dict[str, Any] | None) -> None:
+        """Report the crash, and leave only tests that never began in the worker's queue."""
+        controller = self._controller
+        nodeid, location, logged = self._current.get(node, ("", None, []))
+        in_test = crash is not None and crash["phase"] in PHASES
+        if crash and in_test:
+            if not nodeid.startswith(crash["test"]):
+                nodeid, logged = crash["test"], []
+                location = (nodeid.partition("::")[0], None, nodeid.partition("::")[2])
+            for report in closing_reports(crash, nodeid, location, list(logged)):
+                controller.worker_testreport(node, report)
+            controller.worker_logfinish(node, nodeid, location)
+        elif crash and not crash["test"]:
+            controller.worker_collectreport(node, collection_failure(crash))
+        self._current.pop(node, None)
+
+        scheduler = controller.sched
+        for scope, tests in list(getattr(scheduler, "assigned_work", {}).get(node, {}).items()):
+            if nodeid in tests:
+                tests[nodeid] = True
+            if all(tests.values()):
+                del scheduler.assigned_work[node][scope]
+        # The other schedulers drop the head of the queue, whether it began or not.
+        pending = getattr(scheduler, "node2pending", {}).get(node)
+        tests = getattr(scheduler, "node2collection", {}).get(node)
+        if pending and not (tests and tests[pending[0]] == nodeid):
+            pending.insert(0, pending[0])
