@@ -5,13 +5,10 @@ import hashlib
 from crashsite.diagnose._cause import explain
 from crashsite.diagnose._frames import Blame, blame, is_python_noise, is_system, owner
 from crashsite.diagnose._kind import classify
-from crashsite.diagnose._knowledge import (
-    BUILT_IN,
-    GPU_ERRORS,
-    HEAP_ERRORS,
-    STICKY_GPU_ERRORS,
-    Knowledge,
-)
+from crashsite.diagnose._knowledge import BUILT_IN
+from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS
+from crashsite.diagnose._parameters import deciding_parameter
+from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause
 from crashsite.diagnose._signature import sign
 from crashsite.model import Crash, Environment, Evidence
 
@@ -19,10 +16,14 @@ __all__ = [
     "BUILT_IN",
     "GPU_ERRORS",
     "HEAP_ERRORS",
+    "PATTERN_FIELDS",
     "STICKY_GPU_ERRORS",
     "Blame",
     "Knowledge",
+    "KnownCause",
     "blame",
+    "classify",
+    "deciding_parameter",
     "diagnose",
     "is_python_noise",
     "is_system",
@@ -35,7 +36,7 @@ def diagnose(
 ) -> Crash:
     kind = classify(evidence, knowledge)
     blamed = blame(evidence.native_stack, knowledge)
-    cause, advice = explain(evidence, kind, blamed, environment, knowledge)
+    cause, advice = explain(evidence, kind, blamed, environment or Environment(), knowledge)
     keys = sign(evidence, kind, blamed, knowledge)
     return Crash(
         **{name: getattr(evidence, name) for name in Evidence.__struct_fields__},

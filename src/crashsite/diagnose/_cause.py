@@ -4,7 +4,9 @@ import re
 import shlex
 
 from crashsite.diagnose._frames import Blame, name_of, owner
-from crashsite.diagnose._knowledge import Knowledge, KnownCause
+from crashsite.diagnose._match import known_cause, telling_line
+from crashsite.diagnose._messages import gist
+from crashsite.diagnose._schema import Knowledge, KnownCause
 from crashsite.model import Environment, Evidence, Kind, NativeFrame
 
 _NULL_PAGE = 0x10000
@@ -24,7 +26,7 @@ _WHAT: dict[Kind, str] = {
     "killed": "The process was killed",
     "timeout": "The time limit passed",
     "abnormal-exit": "The process exited before its work was done",
-    "exception": "The failure hides another exception",
+    "exception": "The failure hides an exception of another thread or process, raised",
 }
 
 _DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
@@ -33,51 +35,47 @@ _ADVICE: dict[Kind, tuple[str, ...]] = {
     "heap-corruption": ("Find the write itself: PYTHONMALLOC=malloc valgrind -q {rerun}",),
     "stack-overflow": ("Bound the recursion or, if it is finite, raise the limit: ulimit -s",),
     "gpu-fault": ("Make the error surface at its kernel: CUDA_LAUNCH_BLOCKING=1 {rerun}",),
+    "illegal-instruction": ("Install a build for this CPU, or build it on this machine.",),
+    "killed": ("See who sent the signal; the kernel logs its own kills: dmesg | tail",),
+    "exception": ("Fix that exception; the test's own failure only follows from it.",),
     "timeout": ("If it is slow and not stuck, raise the time limit.",),
     "abnormal-exit": ("Raise an exception there instead, or run that code in a child process.",),
 }
 
 
 def explain(
-    evidence: Evidence,
-    kind: Kind,
-    blamed: Blame,
-    environment: Environment | None,
-    knowledge: Knowledge,
+    evidence: Evidence, kind: Kind, blamed: Blame, environment: Environment, knowledge: Knowledge
 ) -> tuple[str, list[str]]:
+    rule = known_cause(evidence, kind, environment, knowledge)
+    said = gist(evidence.message)
     where = _where(evidence, kind, blamed, knowledge)
-    known = next((rule for rule in knowledge.causes if _applies(rule, evidence, kind)), None)
-    if known:
-        cause = f"{known.cause}; it died{where}" if where else known.cause
+    if rule and rule.certain:
+        cause = f"{rule.cause}; it died{where}" if where and evidence.fatal else rule.cause
+        said = gist(telling_line(rule, evidence)) or said
+    elif kind == "cpp-exception" and blamed.destructor:
+        cause = f"A C++ exception escaped the destructor {_describe(blamed.destructor)}"
+        if blamed.culprit and blamed.culprit != blamed.destructor:
+            cause += f"; it was thrown in {_describe(blamed.culprit)}"
     else:
-        cause = _what(evidence, kind, environment) + where
-    cause = cause.removesuffix(",").removesuffix("; the damage was only noticed")
-    if evidence.message:
-        cause += ": " + " ".join(evidence.message.split())[:300]
-    advice = list(known.advice) if known else []
-    return cause.removesuffix(".") + ".", advice + _advice(evidence, kind, blamed, bool(known))
+        cause = (_what(evidence, kind, environment) + where).removesuffix(",")
+        cause = re.sub(
+            r"; (?:the damage was only noticed|the error surfaced)$|, raised$", "", cause
+        )
+    if name := knowledge.exit_code_names.get(evidence.exit_code or 0):
+        cause += f" (0x{evidence.exit_code:08X}, {name})"
+    if said:
+        cause += f": {said}"
+    return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule)
 
 
-def _applies(rule: KnownCause, evidence: Evidence, kind: Kind) -> bool:
-    conditions = (
-        (rule.message, [evidence.message]),
-        (rule.fault_file, [evidence.fault_file]),
-        (rule.native_function, [name_of(frame) for frame in evidence.native_stack]),
-    )
-    return (not rule.kinds or kind in rule.kinds) and all(
-        pattern is None or any(text and re.search(pattern, text) for text in texts)
-        for pattern, texts in conditions
-    )
-
-
-def _what(evidence: Evidence, kind: Kind, environment: Environment | None) -> str:
+def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
     if evidence.out_of_memory:
         return "The kernel killed the process for lack of memory"
     if kind == "killed" and evidence.signal:
         return f"The process was killed by {evidence.signal}"
     if kind == "timeout" and evidence.timeout:
         return f"The time limit of {evidence.timeout:g} s passed"
-    if kind == "abnormal-exit" and evidence.exit_code is not None:
+    if kind == "abnormal-exit" and evidence.exit_code is not None and evidence.exit_code < 1 << 30:
         return f"The process exited with status {evidence.exit_code} before its work was done"
     if evidence.signal_code in _SENT and evidence.signal != "SIGABRT":
         return f"{evidence.signal} was sent by a program, not raised by a fault,"
@@ -86,18 +84,23 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment | None) -> st
             return f"A null pointer was used (address {evidence.fault_address:#x})"
         return f"An invalid memory access (address {evidence.fault_address:#x})"
     if kind == "illegal-instruction" and (instruction := evidence.instruction):
-        if missing := _missing_features(evidence, environment):
-            return f"`{instruction.text}` needs {', '.join(missing)}, which this CPU lacks,"
+        missing = [name for name in instruction.requires if name not in environment.cpu_features]
+        if missing and environment.cpu_features:
+            cpu = f" ({environment.cpu})" if environment.cpu else ""
+            return f"`{instruction.text}` needs {_features(missing)}, which this CPU lacks{cpu},"
+        if missing:
+            return (
+                f"An illegal instruction (`{instruction.text}`, which needs {_features(missing)})"
+            )
         if instruction.text.startswith(("ud", "brk")):
             return f"A deliberate trap (`{instruction.text}`), left by a check or the compiler,"
         return f"An illegal instruction (`{instruction.text}`)"
     return _WHAT[kind]
 
 
-def _missing_features(evidence: Evidence, environment: Environment | None) -> list[str]:
-    if not (evidence.instruction and environment and environment.cpu_features):
-        return []
-    return [name for name in evidence.instruction.requires if name not in environment.cpu_features]
+def _features(names: list[str]) -> str:
+    listed = ", ".join(names)
+    return f"AVX-512 ({listed})" if all(name.startswith("avx512") for name in names) else listed
 
 
 def _where(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> str:
@@ -121,16 +124,23 @@ def _describe(frame: NativeFrame) -> str:
     return name or frame.module or "unknown code"
 
 
-def _advice(evidence: Evidence, kind: Kind, blamed: Blame, known: bool) -> list[str]:
+def _advice(evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None) -> list[str]:
     is_node = evidence.test is not None and ".py" in evidence.test
     rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else "COMMAND"
-    advice = [f"Run it alone: {rerun}"] if is_node else []
+    known = rule is not None and rule.certain
+    advice = list(rule.advice) if rule else []
+    if rule and not known:
+        advice.insert(0, f"Possible, but not shown: {rule.cause}.")
+    if is_node:
+        advice.append("Run it alone: {rerun}")
     if evidence.out_of_memory:
-        return [*advice, "Use less memory or fewer parallel workers, or raise the memory limit."]
-    if kind == "killed":
-        advice.append("See who sent the signal; the kernel logs its own kills: dmesg | tail")
-    if not known:
-        advice += [line.format(rerun=rerun) for line in _ADVICE.get(kind, ())]
-        if blamed.culprit and blamed.culprit.module and kind not in ("heap-corruption", "killed"):
-            advice.append(f"Try another version of what ships {blamed.culprit.module}.")
-    return advice or ["Run it again, to see whether it dies in the same place."]
+        advice.append("Use less memory or fewer parallel workers, or raise the memory limit.")
+    elif not known:
+        advice += _ADVICE.get(kind, ())
+        module = blamed.culprit.module if blamed.culprit else None
+        if module and kind not in ("heap-corruption", "killed"):
+            advice.append(f"Try another version of what ships {module}.")
+    if evidence.log and evidence.fatal and not evidence.native_stack and kind != "killed":
+        advice.append("Catch it with its native stack: crashsite run -- {rerun}")
+    advice = advice or ["Run it again, to see whether it dies in the same place."]
+    return [line.replace("{rerun}", rerun) for line in advice]

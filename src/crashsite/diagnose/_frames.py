@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
-from crashsite.diagnose._knowledge import Knowledge
+from crashsite.diagnose._schema import Knowledge
 from crashsite.model import NativeFrame, PythonFrame
 
 _EVAL_LOOP = re.compile(r"_?PyEval_EvalFrame|_TAIL_CALL_")
+_TERMINATE = ("terminate", "std::terminate", "std::__terminate")
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
 
@@ -24,19 +25,23 @@ class Blame(NamedTuple):
     """
     cycle: list[NativeFrame]
     """The frames that repeat, one of each."""
+    callers: list[NativeFrame]
+    """The culprit and all that could stand in for it, outward."""
+
+    @property
+    def destructor(self) -> NativeFrame | None:
+        """The innermost, which no C++ exception can leave."""
+        return next((frame for frame in self.callers if "::~" in (name_of(frame) or "")), None)
 
 
-@cache
-def _any_of(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
-    return [re.compile(pattern) for pattern in patterns]
-
-
+@lru_cache(maxsize=4096)
 def _starts(patterns: tuple[str, ...], text: str | None) -> bool:
-    return text is not None and any(pattern.match(text) for pattern in _any_of(patterns))
+    return text is not None and any(re.match(pattern, text) for pattern in patterns)
 
 
+@lru_cache(maxsize=4096)
 def _holds(patterns: tuple[str, ...], text: str | None) -> bool:
-    return text is not None and any(pattern.search(text) for pattern in _any_of(patterns))
+    return text is not None and any(re.search(pattern, text) for pattern in patterns)
 
 
 def name_of(frame: NativeFrame) -> str | None:
@@ -44,12 +49,16 @@ def name_of(frame: NativeFrame) -> str | None:
 
 
 def is_system(frame: NativeFrame, knowledge: Knowledge) -> bool:
-    return _starts(knowledge.system_modules, frame.module) or _starts(
-        knowledge.system_functions, name_of(frame)
+    return (
+        _starts(knowledge.system_modules, frame.module)
+        or _starts(knowledge.system_functions, name_of(frame))
+        or (frame.module is None and _holds(knowledge.system_sources, frame.file))
     )
 
 
 def is_interpreter(frame: NativeFrame, knowledge: Knowledge) -> bool:
+    if frame.module is None:
+        return any(_holds(knowledge.interpreter_sources, x) for x in (frame.file, frame.function))
     return _starts(knowledge.interpreter_modules, frame.module)
 
 
@@ -58,7 +67,7 @@ def is_helper(frame: NativeFrame, knowledge: Knowledge) -> bool:
 
 
 def is_eval_loop(frame: NativeFrame) -> bool:
-    return bool(_EVAL_LOOP.match(name_of(frame) or ""))
+    return bool(_EVAL_LOOP.match(frame.function or ""))
 
 
 def is_python_noise(frame: PythonFrame, knowledge: Knowledge) -> bool:
@@ -71,19 +80,20 @@ def owner(stack: Sequence[PythonFrame], knowledge: Knowledge) -> PythonFrame | N
 
 
 def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
+    # What `terminate` calls is a crash handler, whichever module installed it.
+    handler = next((i for i, frame in enumerate(stack) if name_of(frame) in _TERMINATE), 0)
     # Inlined frames show only with debug information, which must not change the blame.
     frames = [
         frame
-        for frame in stack
+        for frame in stack[handler:]
         if (frame.module or frame.function) and not frame.inlined
         if not is_system(frame, knowledge)
     ]
-    culprit = None
+    callers = []
     for frame in frames:
         if is_eval_loop(frame):
             break
         if not is_interpreter(frame, knowledge) and not is_helper(frame, knowledge):
-            culprit = frame
-            break
+            callers.append(frame)
     cycle = [frame for frame, count in Counter(frames).items() if count >= _RECURSION]
-    return Blame(frames[0] if frames else None, culprit, cycle)
+    return Blame(frames[0] if frames else None, callers[0] if callers else None, cycle, callers)

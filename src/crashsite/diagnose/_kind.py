@@ -2,7 +2,7 @@
 
 import re
 
-from crashsite.diagnose._knowledge import Knowledge
+from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Evidence, Kind
 
 

@@ -1,113 +1,72 @@
-"""What we know of crashes, as tables. Patterns are regular expressions."""
+"""What we know of frames, signals and exit codes. Patterns are regular expressions."""
 
-from msgspec import Struct
-
+from crashsite.diagnose._known_causes import CAUSES
+from crashsite.diagnose._messages import MESSAGE_KINDS
+from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Kind
 
-
-class KnownCause(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """Applies when every condition that it sets holds."""
-
-    cause: str
-    advice: tuple[str, ...] = ()
-    kinds: tuple[Kind, ...] = ()
-    message: str | None = None
-    native_function: str | None = None
-    fault_file: str | None = None
-
-
-class Knowledge(Struct, kw_only=True, frozen=True):
-    system_modules: tuple[str, ...]
-    """The OS, the C and C++ runtimes and crash handlers: never blamed."""
-    system_functions: tuple[str, ...]
-    """The same, where it is linked statically into another module."""
-    interpreter_modules: tuple[str, ...]
-    """CPython and the glue through which it calls native code."""
-    helper_functions: tuple[str, ...]
-    """Functions that only carry out a death, or an allocation, for their caller."""
-    python_noise: tuple[str, ...]
-    """Files of the test runner and the import system."""
-    signals: dict[str, Kind]
-    exit_codes: dict[int, Kind]
-    messages: tuple[tuple[str, Kind], ...]
-    """The first that matches the dying message decides the kind."""
-    abort_functions: tuple[tuple[str, Kind], ...]
-    """The first that matches a frame of an abort decides the kind."""
-    causes: tuple[KnownCause, ...]
-
-
-STICKY_GPU_ERRORS = (
-    r"(?:CUDA|HIP)\b.{0,80}(?:an illegal (?:memory access|instruction) was encountered"
-    r"|device-side assert triggered|misaligned address|unspecified launch failure"
-    r"|uncorrectable ECC error|the launch timed out)",
-    r"\b(?:cuda|hip)Error(?:IllegalAddress|IllegalInstruction|Assert|MisalignedAddress"
-    r"|LaunchFailure|LaunchTimeout|HardwareStackError|InvalidPc|ECCUncorrectable)\b",
-    r"\bCUDA_ERROR_(?:ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|ASSERT|MISALIGNED_ADDRESS"
-    r"|LAUNCH_FAILED|LAUNCH_TIMEOUT|HARDWARE_STACK_ERROR|INVALID_PC|ECC_UNCORRECTABLE)\b",
-    r"\bHSA_STATUS_ERROR_(?:MEMORY_APERTURE_VIOLATION|MEMORY_FAULT|EXCEPTION)\b",
-    r"Memory access fault by GPU",
-    r"\b(?:UR|ZE)_RESULT_ERROR_DEVICE_LOST\b",
-)
-"""Errors after which each later GPU call in the same process fails too."""
-
-GPU_ERRORS = (
-    *STICKY_GPU_ERRORS,
-    r"Segmentation fault from GPU|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion",
-)
-
-HEAP_ERRORS = (
-    r"(?:free|malloc|realloc|calloc|munmap_chunk|malloc_consolidate|mremap_chunk|_int_\w+"
-    r"|tcache_thread_shutdown)\(\): (?:invalid|double|corrupt|unaligned|unsorted|memory|mismatch"
-    r"|smallbin|largebin|too many|chunks)|double free or corruption \("
-    r"|corrupted (?:double-linked list|size vs\. prev_size)|invalid fastbin entry \("
-    r"|Fatal glibc error: .*alloc|malloc\.c:\d+: \w+: Assertion|_PyMem_Debug\w+: bad "
-    r"|malloc: (?:\*\*\* error for object|Incorrect checksum|Heap corruption|[Dd]ouble free)"
-    r"|Attempt to free invalid pointer"
-)
-
-_CAUSES = (
-    KnownCause(
-        message=r"Must construct a Q\w*Application",
-        cause="A Qt object was created before the QApplication",
-        advice=("Create a QApplication first, in a session fixture (pytest-qt has `qapp`).",),
-    ),
-    KnownCause(
-        native_function=r"^(?:PyThread_exit_thread|_?_?pthread_exit)$",
-        kinds=("cpp-exception", "abort"),
-        cause="A daemon thread was still inside native code when Python shut down",
-        advice=("Stop and join daemon threads before the program ends.",),
-    ),
-    KnownCause(
-        kinds=("bus-error",),
-        fault_file=r"^/dev/shm/",
-        cause="Shared memory could not be backed: /dev/shm is full, or the segment was truncated",
-        advice=("df -h /dev/shm", "In Docker, raise --shm-size."),
-    ),
-    KnownCause(
-        kinds=("bus-error",),
-        fault_file=r".",
-        cause="A memory-mapped file was truncated, or its disk filled, while it was mapped",
-        advice=("Write a new file and rename it, instead of overwriting one that is mapped.",),
-    ),
-)
+_WINDOWS_CODES: dict[int, tuple[str, Kind]] = {
+    0x40000015: ("STATUS_FATAL_APP_EXIT", "abort"),
+    0x80000002: ("STATUS_DATATYPE_MISALIGNMENT", "bus-error"),
+    0x80000003: ("STATUS_BREAKPOINT", "abort"),
+    0xC0000005: ("STATUS_ACCESS_VIOLATION", "segfault"),
+    0xC0000006: ("STATUS_IN_PAGE_ERROR", "bus-error"),
+    0xC0000008: ("STATUS_INVALID_HANDLE", "abnormal-exit"),
+    0xC0000017: ("STATUS_NO_MEMORY", "abnormal-exit"),
+    0xC000001D: ("STATUS_ILLEGAL_INSTRUCTION", "illegal-instruction"),
+    0xC000007B: ("STATUS_INVALID_IMAGE_FORMAT", "abnormal-exit"),
+    0xC000008E: ("STATUS_FLOAT_DIVIDE_BY_ZERO", "arithmetic"),
+    0xC0000090: ("STATUS_FLOAT_INVALID_OPERATION", "arithmetic"),
+    0xC0000091: ("STATUS_FLOAT_OVERFLOW", "arithmetic"),
+    0xC0000094: ("STATUS_INTEGER_DIVIDE_BY_ZERO", "arithmetic"),
+    0xC0000095: ("STATUS_INTEGER_OVERFLOW", "arithmetic"),
+    0xC0000096: ("STATUS_PRIVILEGED_INSTRUCTION", "illegal-instruction"),
+    0xC00000FD: ("STATUS_STACK_OVERFLOW", "stack-overflow"),
+    0xC0000135: ("STATUS_DLL_NOT_FOUND", "abnormal-exit"),
+    0xC0000139: ("STATUS_ENTRYPOINT_NOT_FOUND", "abnormal-exit"),
+    0xC000013A: ("STATUS_CONTROL_C_EXIT", "killed"),
+    0xC0000142: ("STATUS_DLL_INIT_FAILED", "abnormal-exit"),
+    0xC0000374: ("STATUS_HEAP_CORRUPTION", "heap-corruption"),
+    # Named STATUS_STACK_BUFFER_OVERRUN, but abort() and every other fail-fast exit use it.
+    0xC0000409: ("a fail-fast exit", "abort"),
+    0xC0000417: ("STATUS_INVALID_CRUNTIME_PARAMETER", "abort"),
+    0xC000041D: ("STATUS_FATAL_USER_CALLBACK_EXCEPTION", "abort"),
+    0xC0000420: ("STATUS_ASSERTION_FAILURE", "abort"),
+    0xC0000602: ("STATUS_FAIL_FAST_EXCEPTION", "abort"),
+    0xC06D007E: ("a delay-loaded DLL was not found", "abnormal-exit"),
+    0xC06D007F: ("a delay-loaded function was not found", "abnormal-exit"),
+    0xE06D7363: ("a C++ exception", "cpp-exception"),
+}
 
 BUILT_IN = Knowledge(
     system_modules=(
         r"(?:libc|libm|libdl|librt|libpthread|libutil)(?:-[\d.]+)?\.so",
         r"ld-|libc\.musl-|linux-vdso|\[vdso\]",
         r"lib(?:stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind)[.-]",
-        r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.",
+        r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault",
+        r"libsystem_|libSystem\.|(?:lib)?dyld(?:\.dylib)?$|libobjc\.|libdispatch\.",
+        r"(?:CoreFoundation|Foundation|AppKit|HIToolbox)$",
+        r"(?i)(?:ntdll|kernel32|kernelbase|ucrtbased?|msvcrt|(?:vcruntime|msvc[pr])\d+\w*|win32u"
+        r"|user32|combase|ole32|rpcrt4|sechost|wow64\w*|api-ms-win-.*|verifier)(?:\.dll)?$",
     ),
     system_functions=(
         r"faulthandler_(?:fatal_error|dump|user|exc_handler)|_Py_Dump(?:Stack|Traceback)",
         r"__restore_rt$|abort$|raise$|__assert_fail",
         r"__cxa_(?:throw|rethrow|call_terminate|call_unexpected|pure_virtual)|__gxx_personality",
         r"std::terminate$|__cxxabiv1::|__gnu_cxx::__verbose_terminate|_Unwind_",
+        r"__GI_|__libc_|_?_?pthread_kill|__interceptor_|__(?:a|t|ub)san(?:_|::)|__sanitizer",
+        r"gsignal$|malloc_printerr$|_int_(?:free|malloc|realloc)|__(?:mem|str)\w+_(?:avx|sse|evex)",
+    ),
+    system_sources=(
+        r"(?:^|/)(?:sysdeps|nptl|libsupc\+\+|libsanitizer|compiler-rt|glibc[^/]*|libgcc)/",
+        r"^(?:\./\w+/)?(?:abort|malloc|assert|raise|exit|pthread_\w+|dl-\w+)\.c$",
     ),
     interpreter_modules=(
         r"(?:lib)?python[\d.]*[dmt]*(?:\.so[\d.]*)?$",
         r"_ctypes\.|libffi[.-]|_cffi_backend\.",
+        r"(?i)(?:python[\d.]*t?(?:_d)?|pythonw|libpython[\d.]*[dt]*)(?:\.(?:dll|exe|dylib))?$",
     ),
+    interpreter_sources=(r"(?:^|/)(?:Objects|Python|Modules|Include|Parser)/|^_?Py[A-Z_]",),
     helper_functions=(
         r"(?i)(?:^|::|_)(?:abort|fatal|panic|die)(?:_internal|_?error\w*|_fmt)?$",
         r"(?i)(?:assert(?:ion)?|check)_?fail|(?:^|::)(?:__throw_|throw_exception)",
@@ -118,7 +77,7 @@ BUILT_IN = Knowledge(
     ),
     python_noise=(
         r"[\\/](?:_pytest|pluggy|xdist|execnet|pytest|unittest|crashsite[\\/]agent)[\\/]",
-        r"^<frozen (?:importlib|runpy)|[\\/]runpy\.py$|[\\/]py\.?test$",
+        r"^<frozen (?:importlib|runpy)|[\\/]runpy\.py$|[\\/]py\.?test$|pytest\.exe[\\/]",
     ),
     signals={
         "SIGSEGV": "segfault",
@@ -129,18 +88,14 @@ BUILT_IN = Knowledge(
         "SIGTRAP": "abort",
         "SIGSYS": "killed",
     },
-    exit_codes={},
-    messages=(
-        *((pattern, "gpu-fault") for pattern in GPU_ERRORS),
-        (HEAP_ERRORS, "heap-corruption"),
-        (r"has overflowed its stack|Cannot recover from stack overflow", "stack-overflow"),
-        (r"terminate called|terminating due to uncaught exception", "cpp-exception"),
-        (r"^Fatal Python error: ", "fatal-python-error"),
-    ),
+    exit_codes={code: kind for code, (_, kind) in _WINDOWS_CODES.items()},
+    exit_code_names={code: name for code, (name, _) in _WINDOWS_CODES.items()},
+    messages=MESSAGE_KINDS,
     abort_functions=(
-        (r"^malloc_printerr$", "heap-corruption"),
+        (r"^malloc_printerr$|^malloc_(?:v?report|zone_error)$", "heap-corruption"),
         (r"^std::terminate$|^__cxa_(?:throw|rethrow)$|^__gxx_personality", "cpp-exception"),
+        (r"^terminate$|^_?CxxThrowException$|^std::__terminate$", "cpp-exception"),
         (r"^_?Py_FatalError|^fatal_error_exit$", "fatal-python-error"),
     ),
-    causes=_CAUSES,
+    causes=CAUSES,
 )

@@ -15,13 +15,19 @@ from crashsite.diagnose._frames import (
     name_of,
     owner,
 )
-from crashsite.diagnose._knowledge import Knowledge
+from crashsite.diagnose._messages import gist
+from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Evidence, Kind, NativeFrame, Strength
 
 _STACK_IS_CHANCE = ("killed", "gpu-fault")
 """Kinds whose native stack shows only where the process happened to be."""
 _TEMPLATE = re.compile(r"(?<=\w)<[^<>]*>")
-_MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib).*)?$")
+_MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib|exe).*)?$")
+_WAITS = re.compile(
+    r"(?i)[\\/](?:lib|python[\d.]+t?)[\\/](?:(?:threading|queue|selectors|socket|ssl|subprocess)\.py"
+    r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
+)
+"""The standard library's ways to wait, in which all hangs look alike."""
 _VARIABLE = re.compile(r"0x[0-9a-fA-F]+|\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
 
 
@@ -38,17 +44,24 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
         labels := _native_labels(evidence, kind, blamed, knowledge)
     ):
         native = f"{kind}: {' < '.join(labels)}"
-    if kind != "killed" and (frame := owner(evidence.python_stack, knowledge)):
+    stack = evidence.python_stack
+    if kind == "timeout":
+        stack = [frame for frame in stack if not _WAITS.search(frame.file)]
+    if kind != "killed" and (frame := owner(stack, knowledge)):
         file = "/".join(re.split(r"[\\/]", frame.file)[-2 if "__init__" in frame.file else -1 :])
         python = f"{kind}: {file}:{frame.function}"
+        if kind == "exception" and evidence.message:
+            python += f" raised {evidence.message.partition(':')[0]}"
 
     if native:
         # Heap damage is found far from where it was done.
         return Keys(native, "medium" if kind == "heap-corruption" else "strong", native, python)
     if python:
         return Keys(python, "medium", None, python)
-    said = _VARIABLE.sub("_", (evidence.message or "").partition("\n")[0])[:100]
-    how = said or evidence.signal or f"status {evidence.exit_code}"
+    said = _VARIABLE.sub("_", gist(evidence.message))[:100]
+    code = evidence.exit_code
+    status = None if code is None else knowledge.exit_code_names.get(code, f"status {code}")
+    how = said or evidence.signal or status or "no details"
     place = evidence.test or evidence.phase
     return Keys(f"{kind}: {how}" + (f" in {place}" if place else ""), "weak", None, None)
 
@@ -63,6 +76,10 @@ def _native_labels(
         return sorted({label for frame in blamed.cycle if (label := _label(frame))})[:3]
 
     innermost, culprit = blamed.innermost, blamed.culprit
+    if culprit and culprit.function and not culprit.trusted:
+        # Its name is only the nearest export, so a caller whose name is known stands in.
+        named = next(filter(name_of, blamed.callers), None)
+        culprit = (blamed.destructor if kind == "cpp-exception" else None) or named or culprit
     frames = [culprit] if culprit else []
     if kind == "timeout":
         # A loop is stopped at any of its addresses.

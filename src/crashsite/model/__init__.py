@@ -12,9 +12,10 @@ from crashsite.model._crash import (
     Strength,
 )
 from crashsite.model._environment import Environment
-from crashsite.model._findings import Findings
+from crashsite.model._findings import RECORD_MARK, Findings, Record
 
 __all__ = [
+    "RECORD_MARK",
     "Crash",
     "Environment",
     "Evidence",
@@ -24,6 +25,7 @@ __all__ = [
     "NativeFrame",
     "Phase",
     "PythonFrame",
+    "Record",
     "Role",
     "Strength",
 ]

@@ -79,6 +79,10 @@ class Evidence(Struct, kw_only=True):
     role: Role | None = None
     """`worker` runs tests for pytest-xdist; `child` was started by a test or a Python program."""
     pid: int | None = None
+    output: str | None = None
+    """The last few lines that were printed before the death, where warnings tell of its cause."""
+    log: str | None = None
+    """The file that this was read from."""
 
 
 class Crash(Evidence, kw_only=True):

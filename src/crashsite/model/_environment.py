@@ -10,9 +10,13 @@ class Environment(Struct, kw_only=True):
     platform: str | None = None
     libc: str | None = None
     packages: dict[str, str] = {}
+    native_packages: list[str] = []
+    """Those of `packages` that are known to hold compiled code."""
     cpu: str | None = None
     cpu_features: list[str] = []
     gpus: list[str] = []
     gpu_driver: str | None = None
+    build: dict[str, str] = {}
+    """Compilers, toolkits and flags."""
     variables: dict[str, str] = {}
     """Allow-listed environment variables only."""

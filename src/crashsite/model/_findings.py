@@ -1,9 +1,11 @@
-"""The JSON object that `run` writes."""
+"""The JSON object that `run` and `explain` write."""
 
 from msgspec import Struct
 
 from crashsite.model._crash import Crash
 from crashsite.model._environment import Environment
+
+RECORD_MARK = "crashsite-record/1 "
 
 
 class Findings(Struct, kw_only=True):
@@ -14,4 +16,11 @@ class Findings(Struct, kw_only=True):
     command: list[str] | None = None
     exit_status: int | None = None
     """None until the run has ended."""
+    environment: Environment | None = None
+
+
+class Record(Struct):
+    """One crash as `run` prints it in a CI log, after `RECORD_MARK`."""
+
+    crash: Crash
     environment: Environment | None = None

@@ -8,10 +8,10 @@ from click import style
 
 from crashsite.diagnose import BUILT_IN, Knowledge, blame, is_python_noise, is_system
 from crashsite.model import Crash, NativeFrame, PythonFrame
+from crashsite.render._safe import printable
 
 _FRAMES = 5
 _TESTS = 5
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _INDENT = " " * 11
 
 
@@ -24,7 +24,7 @@ def headline(crash: Crash) -> str:
         where = {"exit": " at interpreter exit", "collection": " in collection"}.get(
             crash.phase or "", ""
         )
-    return _printable(f"{crash.kind}{how}{who}{where}")
+    return printable(f"{crash.kind}{how}{who}{where}")
 
 
 def describe(crash: Crash, *, verbose: bool = False, knowledge: Knowledge = BUILT_IN) -> str:
@@ -71,19 +71,23 @@ def summary(
             lines.append(_row("also in", tests))
         blocks.append("\n".join(lines))
     if notes:
-        blocks.append("\n".join(f"crashsite: {_printable(note)}" for note in notes))
+        blocks.append("\n".join(f"crashsite: {printable(note)}" for note in notes))
     return "\n\n".join(blocks)
 
 
 def _telling(stack: Sequence[NativeFrame], knowledge: Knowledge) -> list[NativeFrame]:
     """From the innermost frame that is not the system's to the last of the culprit's library."""
     frames = [frame for frame in stack if not is_system(frame, knowledge)]
-    culprit = blame(stack, knowledge).culprit
+    blamed = blame(stack, knowledge)
+    culprit = blamed.culprit
     if culprit is None:
         return frames[:3] if len(set(frames[:_FRAMES])) > 1 else frames
     at = frames.index(culprit)
     callers = [frame for frame in frames[at : at + _FRAMES] if "python" not in _stem(frame)]
-    return frames[:at][: _FRAMES - 2] + callers
+    if blamed.destructor and blamed.destructor not in callers:
+        callers[_FRAMES - 1 :] = [blamed.destructor]
+    inner = frames[frames.index(blamed.innermost or culprit) : at]
+    return inner[: _FRAMES - 2] + callers
 
 
 def _stem(frame: NativeFrame) -> str:
@@ -111,8 +115,4 @@ def _folded(lines: list[str]) -> list[str]:
 
 
 def _row(label: str, lines: Sequence[str]) -> str:
-    return f"  {label:<11}" + f"\n  {_INDENT}".join(_printable(line) for line in lines)
-
-
-def _printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\n", " "))
+    return f"  {label:<11}" + f"\n  {_INDENT}".join(printable(line) for line in lines)

@@ -1,0 +1,73 @@
+"""What a project adds to crashsite's knowledge, in `[tool.crashsite]` of its pyproject.toml."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from crashsite.diagnose import BUILT_IN, PATTERN_FIELDS, Knowledge, KnownCause
+from crashsite.errors import UserError
+from crashsite.model import Kind
+
+
+class _Table(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
+    noise_files: tuple[str, ...] = ()
+    noise_modules: tuple[str, ...] = ()
+    noise_functions: tuple[str, ...] = ()
+    exit_codes: dict[str, Kind] = {}
+    causes: tuple[KnownCause, ...] = ()
+
+
+def load_knowledge(folder: Path | None = None) -> Knowledge:
+    """The built-in knowledge, extended by the nearest pyproject.toml at or above `folder`."""
+    start = folder or Path.cwd()
+    files = (parent / "pyproject.toml" for parent in (start, *start.parents))
+    path = next((file for file in files if file.is_file()), None)
+    if path is None:
+        return BUILT_IN
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        if "crashsite" not in text:
+            return BUILT_IN
+        tools = msgspec.toml.decode(text, type=_Project).tool
+        return _extend(tools.crashsite)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+class _Tools(msgspec.Struct):
+    crashsite: _Table = msgspec.field(default_factory=_Table)
+
+
+class _Project(msgspec.Struct):
+    tool: _Tools = msgspec.field(default_factory=_Tools)
+
+
+def _extend(table: _Table) -> Knowledge:
+    patterns = [*table.noise_files, *table.noise_modules, *table.noise_functions]
+    for rule in table.causes:
+        own = [pattern for name in PATTERN_FIELDS if (pattern := getattr(rule, name))]
+        if not (own or rule.kinds or rule.phases or rule.free_threaded is not None):
+            raise ValueError(f"the cause {rule.cause!r} has no condition, so all would match it")
+        patterns += own
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    codes = {_code(text): kind for text, kind in table.exit_codes.items()}
+    return msgspec.structs.replace(
+        BUILT_IN,
+        python_noise=BUILT_IN.python_noise + table.noise_files,
+        system_modules=BUILT_IN.system_modules + table.noise_modules,
+        system_functions=BUILT_IN.system_functions + table.noise_functions,
+        exit_codes=BUILT_IN.exit_codes | codes,
+        causes=table.causes + BUILT_IN.causes,
+    )
+
+
+def _code(text: str) -> int:
+    try:
+        return int(text, 0) & 0xFFFFFFFF
+    except ValueError:
+        raise ValueError(f"the exit code {text!r} is not a number") from None

@@ -1,0 +1,69 @@
+"""The shape of what we know. Patterns are regular expressions."""
+
+from msgspec import Struct
+
+from crashsite.model import Kind, Phase
+
+
+class KnownCause(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    """Applies when every condition that it sets holds."""
+
+    cause: str
+    advice: tuple[str, ...] = ()
+    certain: bool = True
+    """If not, the conditions only suggest the cause, and it is offered as a thing to check."""
+
+    kinds: tuple[Kind, ...] = ()
+    phases: tuple[Phase, ...] = ()
+    free_threaded: bool | None = None
+    message: str | None = None
+    output: str | None = None
+    """The message, or a line printed shortly before it."""
+    native_function: str | None = None
+    native_module: str | None = None
+    python_frame: str | None = None
+    """Any frame, as `file:function` with forward slashes."""
+    fault_file: str | None = None
+    variable: str | None = None
+    """Any recorded environment variable, as `NAME=value`."""
+    package: str | None = None
+    """Any installed package, as `name==version`."""
+    gpu: str | None = None
+
+
+PATTERN_FIELDS = (
+    "message",
+    "output",
+    "native_function",
+    "native_module",
+    "python_frame",
+    "fault_file",
+    "variable",
+    "package",
+    "gpu",
+)
+
+
+class Knowledge(Struct, kw_only=True, frozen=True):
+    system_modules: tuple[str, ...]
+    """The OS, the C and C++ runtimes and crash handlers: never blamed."""
+    system_functions: tuple[str, ...]
+    """The same, where it is linked statically into another module."""
+    system_sources: tuple[str, ...]
+    """The same, where a debugger gives a source file in place of the module."""
+    interpreter_modules: tuple[str, ...]
+    """CPython and the glue through which it calls native code."""
+    interpreter_sources: tuple[str, ...]
+    """The same, as the source file or function of a frame that names no module."""
+    helper_functions: tuple[str, ...]
+    """Functions that only carry out a death, or an allocation, for their caller."""
+    python_noise: tuple[str, ...]
+    """Files of the test runner and the import system."""
+    signals: dict[str, Kind]
+    exit_codes: dict[int, Kind]
+    exit_code_names: dict[int, str]
+    messages: tuple[tuple[str, Kind], ...]
+    """The first that matches the dying message decides the kind."""
+    abort_functions: tuple[tuple[str, Kind], ...]
+    """The first that matches a frame of an abort decides the kind."""
+    causes: tuple[KnownCause, ...]

@@ -1,0 +1,32 @@
+"""Keep users' text from acting as escape codes or CI commands."""
+
+import json
+import re
+
+import msgspec
+
+_ACTIVE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    r"|(?<=#)#(?=\w*\[)"  # Azure, TeamCity and GitHub take `##name[` anywhere in a line
+    r"|(?<!\S):(?=:[\w-]+(?:::| \S))"  # GitHub takes `::name::` after white space
+    r"|(?<=section_start):|(?<=section_end):"
+)
+_ACTIVE_IN_JSON = re.compile(r"[^\x00-\x7e]+")
+
+
+def printable(text: str) -> str:
+    """`text` as one line that only shows."""
+    return _ACTIVE.sub(_escape, text.replace("\n", " "))
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
+
+
+def to_json(value: object) -> str:
+    """One line of ASCII, which decodes to `value` exactly."""
+    text = msgspec.json.encode(value).decode()
+    if not text.isascii() or "\x7f" in text:
+        text = _ACTIVE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    return text.replace("##", "#\\u0023")
