@@ -1,6 +1,20 @@
-"""ELF and PE files, their symbols and instructions, and the CPUs that can run them."""
+"""ELF and PE files, their symbols and instructions, and the CPUs that can run them.
 
+The modules `image` and `scan` need NumPy, so they are imported only by name.
+"""
+
+from crashsite.binaries._cpus import Cpu, parse_cpu
 from crashsite.binaries._demangle import demangle
-from crashsite.binaries._instruction import instruction_at
+from crashsite.binaries._instruction import disassemble, instruction_at
+from crashsite.binaries._pe import pe_function_at
+from crashsite.binaries._x86_features import requires
 
-__all__ = ["demangle", "instruction_at"]
+__all__ = [
+    "Cpu",
+    "demangle",
+    "disassemble",
+    "instruction_at",
+    "parse_cpu",
+    "pe_function_at",
+    "requires",
+]

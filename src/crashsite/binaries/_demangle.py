@@ -10,7 +10,7 @@ _CLONE = re.compile(
 _DECORATION = re.compile(r"\[abi:[^\]]*\]| \(\.[^()]*\)$|^\[thunk\]: ?")
 _RUST_HASH = re.compile(r"::h[0-9a-f]{16}$")
 _RUST_ESCAPE = re.compile(r"(?:(?<=::)_|^_)?\$(\w+?)\$|\.\.")
-_RUST_SIGNS = dict(SP="@", BP="*", RF="&", LT="<", GT=">", LP="(", RP=")", C=",")
+_RUST_SIGNS = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>(),", strict=True))
 _QUALIFIERS = re.compile(r"\)(?: ?(?:const|volatile|restrict|noexcept|__\w+|&))*\s*$")
 _SPECIAL = re.compile(r"(?:[\w -]+ (?:for|to) )?")
 _TOKEN = re.compile(

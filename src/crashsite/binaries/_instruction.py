@@ -2,8 +2,11 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from crashsite.binaries._x86_features import requires
+from crashsite.binaries._x86_states import length
 from crashsite.model import Instruction
 
 # Matched against an Arm instruction's text. The first match wins.
@@ -37,7 +40,7 @@ _ARM_FEATURES = (
 
 
 @functools.cache
-def disassembler(machine: str) -> Any:
+def _disassembler(machine: str) -> Any:
     import capstone
 
     if machine == "aarch64":
@@ -52,14 +55,27 @@ def instruction_at(code: bytes, machine: str, address: int = 0) -> Instruction |
     """
     if machine not in ("x86_64", "aarch64"):
         return None
-    decoded = next(disassembler(machine).disasm_lite(code[:15], address, 1), None)
+    decoded = next(_disassembler(machine).disasm_lite(code[:15], address, 1), None)
     text = f"{decoded[2]} {decoded[3]}".strip() if decoded else ""
     if machine == "aarch64":
         features = [name for pattern, name in _ARM_FEATURES if re.match(pattern, text)][:1]
     else:
-        from crashsite.binaries._x86_features import requires
-
         features = list(requires(code))
-        if features and not text and len(code) >= 5:
-            text = f"(bytes {code[:6].hex(' ')})"
+        if features and not text and (size := length(code)):
+            text = f"(bytes {code[:size].hex(' ')})"
     return Instruction(text, features) if text else None
+
+
+def disassemble(code: bytes, address: int) -> Iterator[tuple[int, int, str, str]]:
+    """Address, size, mnemonic and operands of each x86-64 instruction; "?" for an unknown one."""
+    done = 0
+    while done < len(code):
+        before = done
+        # In pieces, because capstone holds 250 bytes for each instruction that it returns.
+        for row in _disassembler("x86_64").disasm_lite(code[done : done + 8192], address + done):
+            done += row[1]
+            yield row
+        if done == before:
+            size = length(code[done : done + 15]) or 1
+            yield address + done, size, "?", ""
+            done += size
