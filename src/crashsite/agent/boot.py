@@ -63,7 +63,6 @@ def _announce(**fields: Any) -> None:
 def _after_fork() -> None:
     global _dump
     if _dump is not None:
-        # The child may have closed or reused the descriptor by the time it dies; not yet.
         inherited, _dump = _dump, None
         if faulthandler.is_enabled():
             dump_to_file()

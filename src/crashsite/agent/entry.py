@@ -38,6 +38,8 @@ def _plugins(caller: FrameType, args: Any, plugins: Any) -> list[Any]:
         order = controller and link.ask("worker", session=int(controller), name=name)
         return [Watch(order)] if order else []
 
+    if caller.f_globals.get("__name__") != "_pytest.config":
+        return []  # A tool that only wants to read the configuration.
     succeeds = os.environ.pop(protocol.SUCCESSOR, None)
     session = int(succeeds) if succeeds else _begin(caller, args, plugins)
     order = None if session is None else link.ask("join", session=session)
@@ -64,7 +66,8 @@ def _begin(caller: FrameType, args: Any, plugins: Any) -> int | None:
     session: int | None = link.ask(
         "begin",
         interpreter=interpreter.describe(),
-        script=script if in_place else None,
+        script=script,
+        in_place=in_place,
         obstacle=obstacle,
         launch={
             "args": [str(arg) for arg in args] if isinstance(args, list) else [os.fspath(args)],

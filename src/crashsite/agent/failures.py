@@ -29,6 +29,9 @@ class Failures:
         self._make_hook = threading._make_invoke_excepthook  # type: ignore[attr-defined]
         threading._make_invoke_excepthook = self._noting_hook  # type: ignore[attr-defined]
 
+    def _ask(self, what: str, **fields: Any) -> Any:
+        return link.ask("failure", session=self._session, what=what, **fields)
+
     def close(self) -> None:
         threading._make_invoke_excepthook = self._make_hook  # type: ignore[attr-defined]
 
@@ -54,24 +57,24 @@ class Failures:
     def _examine(self, error: BaseException, report: pytest.TestReport) -> None:
         if report.skipped and not hasattr(report, "wasxfail"):
             return
-        place = {"session": self._session, "test": report.nodeid, "phase": report.when}
+        place = {"test": report.nodeid, "phase": report.when}
         crash = None
         if sticky := self._sticky_error(error):
             frames = reversed(list(traceback.walk_tb(sticky.__traceback__)))
             stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
-            crash = self._gpu_fault = link.ask(
+            crash = self._gpu_fault = self._ask(
                 "gpu_fault", message=str(sticky), stack=stack, first=not self._passed_any, **place
             )
         elif report.failed:
             output = "".join([report.capstderr[-_OUTPUT_LIMIT:], *self._thread_errors[:20]])
             if "Traceback (most recent call last)" in output:
                 failure = "".join(traceback.format_exception_only(type(error), error)).strip()
-                crash = link.ask("failure", failure=failure, output=output, **place)
+                crash = self._ask("hidden", failure=failure, output=output, **place)
         if crash and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("crashsite", crash["text"])  # type: ignore[union-attr]
 
     def _sticky_error(self, error: BaseException | None) -> BaseException | None:
-        self._sticky = self._sticky or re.compile(link.ask("sticky_errors"))
+        self._sticky = self._sticky or re.compile(self._ask("sticky_errors"))
         for _ in range(10):
             if error is None:
                 break
@@ -110,8 +113,7 @@ class Failures:
         terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
         stats = terminal.stats if terminal else {}
         ran = [str(r.nodeid) for kind in ("passed", "failed") for r in stats.get(kind, ())]
-        ran = [test for test in ran if test.partition("[")[0] in functions]
-        link.ask("cases", session=self._session, cases=cases, ran=ran)
+        self._ask("cases", cases=cases, ran=[x for x in ran if x.partition("[")[0] in functions])
 
 
 def _label(value: object) -> str:

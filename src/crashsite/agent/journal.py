@@ -76,10 +76,11 @@ class Journal:
 
 
 def load_report(config: pytest.Config, record: Record) -> pytest.TestReport:
-    if record[0] == REPORT:
-        return pytest.TestReport(**record[1])
     report: pytest.TestReport
-    report = config.hook.pytest_report_from_serializable(config=config, data=dict(record[1]))
+    if record[0] == REPORT:
+        report = pytest.TestReport(**record[1])
+    else:
+        report = config.hook.pytest_report_from_serializable(config=config, data=dict(record[1]))
     return report
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NoReturn, Protocol
@@ -17,6 +18,7 @@ from typing import NoReturn, Protocol
 from . import forking, link
 
 _POLL = 0.02
+_SI_KERNEL = 0x80
 RELAYED = {
     getattr(signal, name)
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -49,7 +51,7 @@ def keep(
         line.send("keep", session=session, role=role)
         while True:
             try:
-                order = line.receive(_POLL)
+                order = line.receive(_POLL) or {}
             except socket.timeout:
                 order = {}
             if "exit" in order:
@@ -67,15 +69,23 @@ def keep(
             ended = list(starter.ended())
             # Signals first: one that is pending may be the reason for an end.
             for number in signal.sigpending() & RELAYED:
-                signal.sigwait([number])
+                to_group = _take(number)
                 if role == "keeper":
-                    line.send("signal", session=session, number=int(number))
+                    line.send("signal", session=session, number=int(number), to_group=to_group)
             for pid, code in ended:
                 line.send("ended", session=session, child=pid, status=code)
     except BaseException:
         # Unwinding would run the rest of the user's program a second time.
         _exit(status)
     _exit(status)
+
+
+def _take(number: int) -> bool:
+    """Whether the pending signal is known to come from a terminal, which signals the group."""
+    if sys.platform == "linux":
+        return signal.sigwaitinfo([number]).si_code == _SI_KERNEL
+    signal.sigwait([number])
+    return False
 
 
 def _exit(status: int) -> NoReturn:

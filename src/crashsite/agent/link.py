@@ -10,12 +10,11 @@ from _socket import SOCK_STREAM, socket
 from os import getpid
 
 from . import protocol
+from .protocol import TIMEOUT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-TIMEOUT = 120.0
 
 settings: dict[str, Any] = {}
 
@@ -37,6 +36,7 @@ class Line:
         try:
             self.socket.settimeout(TIMEOUT)
             self.socket.connect(settings["address"])
+            self.socket.sendall(settings["token"])
         except OSError:
             self.socket.close()
             raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import struct
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 STARTING, COLLECTION, SETUP, CALL, TEARDOWN, BETWEEN, FINISHING, DONE = range(8)
 IN_TEST = (SETUP, CALL, TEARDOWN)
@@ -23,6 +23,16 @@ class Position(NamedTuple):
     """Waiting for a person or another process: no time limit applies."""
     unsaved: int
     """Finished tests whose coverage is only in memory."""
+
+
+def phase(
+    place: Position | None,
+) -> Literal["collection", "setup", "call", "teardown", "exit"] | None:
+    if place is None or place.stage <= COLLECTION:
+        return "collection"
+    if place.stage in IN_TEST:
+        return "setup" if place.stage == SETUP else "call" if place.stage == CALL else "teardown"
+    return None if place.stage == BETWEEN else "exit"
 
 
 class Marker:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VERSION = 1
+TIMEOUT = 120.0
 
 OWNER = "CRASHSITE_OWNER"
 """Set by a process that runs tests, to its id: what inherits it is a child of a test."""
@@ -22,6 +23,12 @@ CONTROLLER = "CRASHSITE_CONTROLLER"
 """Set by a pytest-xdist controller, to its session, for its workers."""
 SUCCESSOR = "CRASHSITE_SUCCESSOR"
 """Set for a process that is spawned to carry on a session, to that session."""
+VARIABLES = (OWNER, CONTROLLER, SUCCESSOR)
+
+
+def is_exception_code(status: int) -> bool:
+    """Whether a Windows process ended with an error's NTSTATUS, other than that for Ctrl-C."""
+    return (status >> 28 in (0x8, 0xC, 0xE) and status != 0xC000013A) or status == 0x20474343
 
 
 def pack(value: Any) -> bytes:

@@ -30,6 +30,9 @@ class Recorder:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._config = session.config
         self._state = side_state.SideState(session.config, self.journal)
+        seeds = {k: v for k, v in vars(session.config.option).items() if k.endswith("_seed")}
+        if seeds := {name: seed for name, seed in seeds.items() if type(seed) in (int, str)}:
+            link.ask("options", session=self._watch.session, options=seeds)
         if controller := session.config.pluginmanager.get_plugin("dsession"):
             from .workers import Workers
 

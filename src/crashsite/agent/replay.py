@@ -43,7 +43,7 @@ class Replay:
         config, hook = session.config, session.config.hook
         writing, self._journal.writing = self._journal.writing, False
         with muted(forked=forked):
-            for record, self._offset in records:  # noqa: B020
+            for record, self._offset in records:
                 kind = record[0]
                 if kind in _REPORTS:
                     self._logged.append(journal.load_report(config, record))

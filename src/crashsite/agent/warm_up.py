@@ -17,12 +17,10 @@ from . import link
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _ON_PATHS = frozenset(
-    "open os.chmod os.link os.mkdir os.remove os.rename os.rmdir os.symlink os.truncate os.utime "
-    "shutil.rmtree sqlite3.connect".split()
+    ["open", "os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate", "os.utime", "shutil.rmtree", "sqlite3.connect"]
 )
 _ALWAYS = frozenset(
-    "fcntl.flock fcntl.lockf os.exec os.fork os.forkpty os.kill os.killpg os.posix_spawn "
-    "os.spawn os.system socket.bind socket.connect socket.sendto subprocess.Popen".split()
+    ["fcntl.flock", "fcntl.lockf", "os.exec", "os.fork", "os.forkpty", "os.kill", "os.killpg", "os.posix_spawn", "os.spawn", "os.system", "socket.bind", "socket.connect", "socket.sendto", "subprocess.Popen"]
 )
 
 

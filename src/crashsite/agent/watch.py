@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import boot, link, position, protocol
+from . import boot, forking, link, position, protocol
 from .captured import CaptureFiles
 from .failures import Failures
 from .reporting import collection_failure
@@ -53,6 +53,8 @@ class Watch:
         os.environ.pop(protocol.CONTROLLER, None)
         boot.in_pytest = False
         boot.dump_to_file()
+        forking.flush(set())
+        link.ask("finished", session=self.session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_addhooks(self, pluginmanager: Any) -> None:
@@ -127,9 +129,12 @@ class Watch:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_exception_interact(self, node: Any) -> Wrapper:
-        self.marker.pause(bool(node.config.getoption("usepdb", False)))
+        debugging = node.config.getoption("usepdb", False)
+        if debugging:
+            self.marker.pause(True)
         yield
-        self.marker.pause(False)
+        if debugging:
+            self.marker.pause(False)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:

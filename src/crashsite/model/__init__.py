@@ -10,6 +10,7 @@ from crashsite.model._crash import (
     PythonFrame,
     Role,
     Strength,
+    ThreadStack,
 )
 from crashsite.model._environment import Environment
 from crashsite.model._findings import RECORD_MARK, Findings, Record
@@ -28,4 +29,5 @@ __all__ = [
     "Record",
     "Role",
     "Strength",
+    "ThreadStack",
 ]

@@ -51,6 +51,11 @@ class Instruction(Struct, frozen=True):
     """CPU features, spelled as in /proc/cpuinfo."""
 
 
+class ThreadStack(Struct):
+    python_stack: list[PythonFrame] = []
+    native_stack: list[NativeFrame] = []
+
+
 class Evidence(Struct, kw_only=True):
     """What a live process or a log showed. It holds no conclusions."""
 
@@ -76,6 +81,8 @@ class Evidence(Struct, kw_only=True):
     """The limit in seconds that was passed."""
     out_of_memory: bool = False
     main_thread: bool | None = None
+    other_threads: list[ThreadStack] = []
+    """Only where no thread caused the death, as in a hang."""
     role: Role | None = None
     """`worker` runs tests for pytest-xdist; `child` was started by a test or a Python program."""
     pid: int | None = None

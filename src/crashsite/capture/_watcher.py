@@ -1,0 +1,92 @@
+"""What each platform's watcher offers, and the portable one, which sees only the command's end."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
+
+from crashsite.capture._loop import Loop
+
+if TYPE_CHECKING:
+    from crashsite.model import Evidence
+
+
+class Listener(Protocol):
+    """A status is an exit code, or a signal's number negated."""
+
+    def born(self, pid: int, parent: int) -> None: ...
+
+    def agent_path(self, pid: int) -> str | None:
+        """The folder that a Python in this process must have on PYTHONPATH, if any."""
+
+    def is_crash(self, pid: int, status: int, *, own: bool) -> bool:
+        """`own` is false where another program sent the signal."""
+
+    def dying(self, pid: int, status: int, evidence: Evidence) -> None:
+        """`evidence.output` is the end of its standard error; None where that is the console."""
+
+    def ended(self, pid: int, status: int) -> None: ...
+
+
+class Watcher:
+    can_fork = False
+    """Whether the agent can prove that a fork is safe."""
+    traced = False
+    refusal: str | None = None
+    """Why the command is not traced, though that was asked for."""
+
+    def __init__(self, loop: Loop, listener: Listener) -> None:
+        self._loop = loop
+        self._listener = listener
+
+    def start(
+        self, command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int]
+    ) -> int:
+        """`streams` replaces standard output or error. Raises OSError if nothing starts."""
+        import subprocess
+
+        process = subprocess.Popen(
+            command, env=environ, stdout=streams.get(1), stderr=streams.get(2), close_fds=False
+        )
+
+        def wait() -> None:
+            status = process.wait()
+            self._loop.post(lambda: self._listener.ended(process.pid, status))
+
+        threading.Thread(target=wait, daemon=True).start()
+        return process.pid
+
+    def watches(self, pid: int) -> bool:
+        """Whether the listener will get evidence of this process's death."""
+        return False
+
+    def ran_out_of_memory(self) -> bool:
+        """Whether the kernel has just killed a process for lack of memory."""
+        return False
+
+    def expire(self, pid: int) -> None:
+        """End a process that hangs, in a way that gives its stack."""
+        self.signal(pid, signal.SIGABRT)
+
+    def signal(self, pid: int, number: int) -> None:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+    def kill(self, pid: int) -> None:
+        self.signal(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def hold(self, pid: int) -> None:
+        """Keep a dying process's end from its parent, until `release`."""
+
+    def release(self, pid: int) -> None:
+        pass
+
+    def warm_up(self) -> None:
+        """Import what a capture needs. Called in another thread."""
+
+    def close(self) -> None:
+        """Let go of the processes that are left: daemons outlive the command."""

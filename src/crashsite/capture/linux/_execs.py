@@ -1,0 +1,124 @@
+"""What to do with a program that has just been executed, and has not yet run."""
+
+import os
+import re
+import stat
+import struct
+from contextlib import closing, suppress
+from functools import lru_cache
+
+from crashsite.capture.linux import _proc, _ptrace
+from crashsite.capture.linux._ptrace import CPU
+
+_PYTHON = re.compile(r"python[\d.]*[td]*")
+_DEBUGGERS = re.compile(
+    rb"gdb.*|(?:cuda|rust)-gdb.*|rocgdb|lldb.*|[sl]trace|rr|dlv|py-spy|pystack|memray|austinp?"
+    rb"|crashsite|eu-stack|proot|compute-sanitizer|nsys|ncu"
+)
+_NEEDS_PTRACE = (b"\0ptrace\0", b"\0libasan.so", b"\0liblsan.so", b"\0__lsan_")
+_SYMBOLS_END = 1 << 20
+"""Imported names stand near the start of an ELF file."""
+_PR_SET_DUMPABLE, _AT_EXECFN = 4, 31
+
+
+def is_python(pid: int) -> bool:
+    with suppress(OSError):
+        return bool(_PYTHON.fullmatch(os.path.basename(os.readlink(f"/proc/{pid}/exe"))))
+    return False
+
+
+def needs_ptrace(pid: int) -> bool:
+    """A process has one tracer, so debuggers and LeakSanitizer must be left alone."""
+    words = _proc.read(pid, "cmdline").split(b"\0")
+    python = is_python(pid)
+    names = [word for word in words[1:3] if word != b"-m"][:1] if python else words[:1]
+    if any(_DEBUGGERS.fullmatch(os.path.basename(name)) for name in names):
+        return True
+    environ = _proc.read(pid, "environ")
+    if python and b"detect_leaks=0" in environ:
+        return False
+    if b"LD_PRELOAD=" in environ and re.search(rb"LD_PRELOAD=[^\0]*[al]san", environ):
+        return True
+    try:
+        path = os.readlink(f"/proc/{pid}/exe")
+        return _imports_ptrace(path, os.stat(path).st_mtime_ns)
+    except OSError:
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _imports_ptrace(path: str, version: int) -> bool:
+    with open(path, "rb") as file:
+        head = file.read(_SYMBOLS_END)
+    return any(name in head for name in _NEEDS_PTRACE)
+
+
+def numbers_in_arguments(pid: int) -> set[int]:
+    return set(map(int, re.findall(rb"(?<!\d)\d{1,8}(?!\d)", _proc.read(pid, "cmdline"))))
+
+
+def lost_privileges(pid: int) -> bool:
+    """The kernel ignores setuid bits and file capabilities in a traced process."""
+    if os.geteuid() == 0:
+        return False
+    path = f"/proc/{pid}/exe"
+    try:
+        if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID):
+            return True
+        return "security.capability" in os.listxattr(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)  # Unreadable, as sudo is on some systems.
+
+
+def execute_again(pid: int) -> int | None:
+    """Make the program's first system call an exec of itself, to run once we have let go.
+
+    Returns the status of a process that stopped for another reason, or ended.
+    """
+    start = _ptrace.registers(pid)
+    if start is None:
+        return None
+    # From the exec's event to its return, into the first call, and out of it.
+    for step in range(3):
+        _ptrace.request(_ptrace.SYSCALL, pid)
+        status = os.waitpid(pid, _ptrace.ANY_THREAD)[1]
+        values = _ptrace.registers(pid)
+        if values is None or not os.WSTOPSIG(status) & 0x80:
+            return status
+        if step == 1:
+            _ptrace.replace_syscall(pid, values, "prctl", _PR_SET_DUMPABLE, 1)
+    assert values
+    auxiliary = dict(struct.iter_unpack("QQ", _proc.read(pid, "auxv")))
+    with closing(_proc.Memory(pid)) as memory:
+        argv = start[CPU.sp] + 8
+        envp = argv + 8 * ((memory.word(start[CPU.sp]) or 0) + 1)
+    for index, value in zip(CPU.arguments, (auxiliary[_AT_EXECFN], argv, envp), strict=True):
+        values[index] = value
+    values[CPU.next_syscall] = CPU.calls["execve"]
+    values[CPU.pc] -= CPU.syscall_length
+    _ptrace.set_registers(pid, values)
+    return None
+
+
+def put_on_pythonpath(pid: int, folder: str) -> None:
+    """`PYTHONPATH=src pytest` and `env -i` drop the agent: write it into the new stack."""
+    entries = _proc.read(pid, "environ").split(b"\0")[:-1]
+    index = next((i for i, x in enumerate(entries) if x.startswith(b"PYTHONPATH=")), len(entries))
+    old = b"".join(entries[index : index + 1]).partition(b"=")[2]
+    values = _ptrace.registers(pid)
+    if values is None or old.split(b":")[0] == os.fsencode(folder):
+        return
+    entry = b"PYTHONPATH=" + b":".join(filter(None, [os.fsencode(folder), old])) + b"\0"
+    with closing(_proc.Memory(pid)) as memory:
+        # The stack holds argc, argv, envp and the auxiliary vector, each list ending in 0.
+        envp = 8 * ((memory.word(values[CPU.sp]) or 0) + 2)
+        size = envp + 8 * (len(entries) + 1) + len(_proc.read(pid, "auxv"))
+        vector = bytearray(memory.read(values[CPU.sp], size))
+        # The new entry takes the old vector's place, and the new vector goes below it.
+        place = min(values[CPU.sp], values[CPU.sp] + size - len(entry))
+        slot = envp + 8 * index
+        vector[slot : slot + 8 * (index < len(entries))] = struct.pack("Q", place)
+        values[CPU.sp] = (place - len(vector)) & ~15
+        memory.write(values[CPU.sp], bytes(vector))
+        memory.write(place, entry)
+    _ptrace.set_registers(pid, values)

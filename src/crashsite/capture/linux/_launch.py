@@ -1,0 +1,67 @@
+"""Start the command so that it is traced from its first instruction."""
+
+import ctypes
+import errno
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+from crashsite.capture.linux import _ptrace
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def launch(
+    command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int], *, trace: bool
+) -> tuple[int, str | None]:
+    """The process's id, and why it could not be traced."""
+    _ptrace.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    gate, opener = os.pipe()
+    failure, reporter = os.pipe()
+    # A signal would stop a traced child while we wait for its exec.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(opener)
+            if os.read(gate, 1):
+                _execute(command, environ, streams, mask)
+        except OSError as error:
+            os.write(reporter, str(error.errno).encode())
+        finally:
+            os._exit(127)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    refusal = None
+    if trace and not _ptrace.SUPPORTED:
+        refusal = f"{os.uname().machine} is not supported"
+    elif trace and not _ptrace.seize(pid):
+        refusal = f"ptrace: {os.strerror(ctypes.get_errno())}"
+    os.write(opener, b"!")
+    for fd in (gate, opener, reporter):
+        os.close(fd)
+    code = os.read(failure, 16)
+    os.close(failure)
+    if code:
+        raise OSError(int(code), os.strerror(int(code)))
+    return pid, refusal
+
+
+def _execute(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    streams: Mapping[int, int],
+    mask: set[int | signal.Signals],
+) -> None:
+    for target, fd in streams.items():
+        os.dup2(fd, target)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        os.execvpe(command[0], list(command), environ)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        # A script without a #! line, which a shell would run itself.
+        os.execve("/bin/sh", ["sh", "-c", '"$0" "$@"', *command], environ)

@@ -1,0 +1,139 @@
+"""ptrace(2), and what differs between processors."""
+
+import ctypes
+import os
+import struct
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+CONT, DETACH, SYSCALL, INTERRUPT, LISTEN = 7, 17, 24, 0x4207, 0x4208
+_GETEVENTMSG, _GETSIGINFO, _GETREGSET, _SETREGSET, _SEIZE = 0x4201, 0x4202, 0x4204, 0x4205, 0x4206
+FORK, VFORK, CLONE, EXEC, EXIT, STOP = 1, 2, 3, 4, 6, 128
+_SYSGOOD, _EXITKILL = 1, 1 << 20
+_OPTIONS = _SYSGOOD | _EXITKILL | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, EXIT))
+_NT_PRSTATUS, _NT_ARM_SYSTEM_CALL = 1, 0x404
+ANY_THREAD = 0x40000000
+
+
+class Processor(NamedTuple):
+    """Registers are named by their index in `user_regs_struct`."""
+
+    name: str
+    size: int
+    pc: int
+    sp: int
+    dwarf: tuple[int, ...]
+    link: int | None
+    """Holds the return address after a call; None where that is pushed."""
+    syscall: int
+    """Holds the number of the system call in progress."""
+    next_syscall: int
+    arguments: tuple[int, ...]
+    syscall_length: int
+    calls: dict[str, int]
+
+
+PROCESSOR = {
+    "x86_64": Processor(
+        "x86_64", 27, 16, 19, (10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16),
+        None, 15, 10, (14, 13, 12), 2,
+        {"execve": 59, "exit": 60, "kill": 62, "prctl": 157, "tgkill": 234, "exit_group": 231},
+    ),
+    "aarch64": Processor(
+        "aarch64", 34, 32, 31, tuple(range(32)),
+        30, 8, 8, (0, 1, 2), 4,
+        {"execve": 221, "exit": 93, "kill": 129, "prctl": 167, "tgkill": 131, "exit_group": 94},
+    ),
+}  # fmt: skip
+CPU = PROCESSOR.get(os.uname().machine, PROCESSOR["x86_64"])
+SUPPORTED = os.uname().machine in PROCESSOR
+
+Registers = list[int]
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+libc.ptrace.restype = ctypes.c_long
+
+
+class Fault(NamedTuple):
+    """A signal as it was delivered."""
+
+    signal: int
+    code: int
+    address: int
+    sender: int | None
+    registers: Registers | None
+    time: float
+
+
+def request(what: int, tid: int, data: int = 0) -> bool:
+    """False where the thread has just been killed, which can happen at any time."""
+    return bool(libc.ptrace(what, tid, None, data) == 0)
+
+
+def seize(tid: int) -> bool:
+    return request(_SEIZE, tid, _OPTIONS)
+
+
+def event_message(tid: int) -> int:
+    value = ctypes.c_ulong()
+    request(_GETEVENTMSG, tid, ctypes.addressof(value))
+    return value.value
+
+
+def _transfer(what: int, tid: int, kind: int, values: ctypes.Array[ctypes.c_uint64]) -> bool:
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(values), ctypes.sizeof(values))
+    return libc.ptrace(what, tid, kind, vector) == 0 and vector[1] == ctypes.sizeof(values)
+
+
+def registers(tid: int) -> Registers | None:
+    """None for a thread that is gone, or is a 32-bit program's."""
+    values = (ctypes.c_uint64 * CPU.size)()
+    return list(values) if _transfer(_GETREGSET, tid, _NT_PRSTATUS, values) else None
+
+
+def set_registers(tid: int, values: Registers) -> None:
+    _transfer(_SETREGSET, tid, _NT_PRSTATUS, (ctypes.c_uint64 * CPU.size)(*values))
+
+
+def replace_syscall(tid: int, values: Registers, name: str, *arguments: int) -> None:
+    """At the entry of a system call: make this one instead."""
+    values[CPU.syscall] = CPU.calls[name]
+    for index, argument in zip(CPU.arguments, arguments, strict=False):
+        values[index] = argument
+    set_registers(tid, values)
+    if CPU.name == "aarch64":
+        _transfer(_SETREGSET, tid, _NT_ARM_SYSTEM_CALL, (ctypes.c_uint64 * 1)(CPU.calls[name]))
+
+
+def in_syscall(values: Registers | None, *names: str) -> bool:
+    return values is not None and any(values[CPU.syscall] == CPU.calls[name] for name in names)
+
+
+def fault(tid: int) -> Fault | None:
+    info = ctypes.create_string_buffer(128)
+    if not request(_GETSIGINFO, tid, ctypes.addressof(info)):
+        return None
+    number, _, code, address = struct.unpack_from("iiiQ", info)
+    sender = address & 0xFFFFFFFF if code <= 0 else None
+    return Fault(number, code, address, sender, registers(tid), time.monotonic())
+
+
+def await_stops(tids: Iterable[int], patience: float = 1.0) -> dict[int, int]:
+    """The next status of each thread. One that is stuck in the kernel is left out."""
+    waiting, statuses = set(tids), {}
+    deadline = time.monotonic() + patience
+    while True:
+        for tid in list(waiting):
+            try:
+                found, status = os.waitpid(tid, os.WNOHANG | ANY_THREAD)
+            except ChildProcessError:
+                waiting.remove(tid)
+                continue
+            if found:
+                statuses[tid] = status
+                waiting.remove(tid)
+        if not waiting or time.monotonic() > deadline:
+            return statuses
+        time.sleep(0.0002)

@@ -1,0 +1,215 @@
+"""Follow each thread of the command, and look at a process only as it dies.
+
+A signal is a crash only if the process dies of it, so each fault is just noted. The capture
+happens at the exit stop, where nothing runs any more and all memory is still there.
+"""
+
+import os
+import signal
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from crashsite.capture._loop import Loop
+from crashsite.capture._watcher import Listener, Watcher
+from crashsite.capture.linux import _execs, _proc, _ptrace
+from crashsite.capture.linux._launch import launch
+from crashsite.capture.linux._ptrace import Fault
+
+_STOPS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_HARMLESS = {*_STOPS, signal.SIGCHLD, signal.SIGCONT, signal.SIGWINCH, signal.SIGURG}
+_BIRTHS = (_ptrace.FORK, _ptrace.VFORK, _ptrace.CLONE)
+_BATCH = 256
+
+
+class Tracer(Watcher):
+    can_fork = True
+
+    def __init__(self, loop: Loop, listener: Listener, *, trace: bool) -> None:
+        super().__init__(loop, listener)
+        self._trace = trace
+        self._process_of: dict[int, int] = {}
+        self._faults: defaultdict[int, deque[Fault]] = defaultdict(lambda: deque(maxlen=4))
+        self._past_exit: set[int] = set()
+        self._held: set[int] = set()
+        self._console: os.stat_result | None = None
+        self._oom_kills = deque([_oom_kills()], maxlen=2)
+        loop.every(1, lambda: self._oom_kills.append(_oom_kills()))
+
+    def start(
+        self, command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int]
+    ) -> int:
+        self._loop.on_signal(signal.SIGCHLD, self._reap)
+        with suppress(OSError):
+            self._console = os.fstat(streams.get(2, 2))
+        pid, self.refusal = launch(command, environ, streams, trace=self._trace)
+        self.traced = self._trace and not self.refusal
+        if self.traced:
+            self._process_of[pid] = pid
+        return pid
+
+    def watches(self, pid: int) -> bool:
+        return pid in self._process_of
+
+    def ran_out_of_memory(self) -> bool:
+        return _oom_kills() > self._oom_kills[0]
+
+    def expire(self, pid: int) -> None:
+        self.signal(pid, signal.SIGKILL if self.watches(pid) else signal.SIGABRT)
+
+    def hold(self, pid: int) -> None:
+        # A zombie holds no port or lock, and its parent hears of it only after its tracer has.
+        if self.watches(pid):
+            self._held.add(pid)
+
+    def release(self, pid: int) -> None:
+        self._held.discard(pid)
+        self._loop.post(self._reap)
+
+    def warm_up(self) -> None:
+        if self.traced:
+            from crashsite.capture.linux import _evidence
+
+            _evidence.warm_up()
+
+    def close(self) -> None:
+        for _ in range(3):  # One may start another as we let it go.
+            self._detach(list(self._process_of))
+
+    def _reap(self) -> None:
+        for _ in range(_BATCH):
+            if self._held:
+                statuses = _ptrace.await_stops(self._process_of.keys() - self._zombies(), 0)
+            else:
+                try:
+                    tid, status = os.waitpid(-1, os.WNOHANG | _ptrace.ANY_THREAD)
+                except ChildProcessError:
+                    return
+                statuses = {tid: status} if tid else {}
+            if not statuses:
+                return
+            for tid, status in statuses.items():
+                self._handle(tid, status)
+        self._loop.post(self._reap)
+
+    def _zombies(self) -> set[int]:
+        return self._held & self._past_exit
+
+    def _handle(self, tid: int, status: int) -> None:
+        if not os.WIFSTOPPED(status):
+            if self._forget(tid) == tid:
+                code = os.waitstatus_to_exitcode(status)
+                self._loop.call(lambda: self._listener.ended(tid, code))
+            return
+        self._meet(tid)
+        event, number = status >> 16, os.WSTOPSIG(status)
+        if event == 0:
+            if number not in _HARMLESS and (fault := _ptrace.fault(tid)):
+                self._faults[tid].append(fault)
+            _ptrace.request(_ptrace.CONT, tid, number)
+            return
+        if event == _ptrace.STOP and number in _STOPS:
+            _ptrace.request(_ptrace.LISTEN, tid)
+            return
+        if event in _BIRTHS:
+            self._meet(_ptrace.event_message(tid))
+        elif event == _ptrace.EXEC:
+            self._loop.call(lambda: self._executed(tid))
+        elif event == _ptrace.EXIT:
+            self._loop.call(lambda: self._exiting(tid))
+        _ptrace.request(_ptrace.CONT, tid)
+
+    def _meet(self, tid: int) -> None:
+        """A new thread's first stop may come before or after its parent's event."""
+        if tid not in self._process_of:
+            status = _proc.read(tid, "status")
+            if _proc.number(status, b"TracerPid:"):
+                self._process_of[tid] = pid = _proc.number(status, b"Tgid:")
+                if pid == tid:
+                    self._listener.born(pid, _proc.number(status, b"PPid:"))
+
+    def _forget(self, tid: int) -> int:
+        self._faults.pop(tid, None)
+        self._past_exit.discard(tid)
+        return self._process_of.pop(tid, tid)
+
+    def _threads(self, pid: int) -> list[int]:
+        return [t for t, p in self._process_of.items() if p == pid and t not in self._past_exit]
+
+    def _executed(self, pid: int) -> None:
+        self._forget(_ptrace.event_message(pid))
+        self._forget(pid)
+        self._process_of[pid] = pid
+        if _execs.lost_privileges(pid):
+            status = _execs.execute_again(pid)
+            self._let_go(pid, _ptrace.STOP << 16 | 0x7F if status is None else status)
+            return
+        if (folder := self._listener.agent_path(pid)) and _execs.is_python(pid):
+            with suppress(OSError):
+                _execs.put_on_pythonpath(pid, folder)
+        if _execs.needs_ptrace(pid):
+            named = _execs.numbers_in_arguments(pid) & self._process_of.keys()
+            for target in {self._process_of[tid] for tid in named} - {pid}:
+                self._lend(target, pid)
+            self._let_go(pid, _ptrace.STOP << 16 | 0x7F)
+
+    def _lend(self, pid: int, debugger: int) -> None:
+        def take_back() -> None:
+            with suppress(OSError):
+                for tid in map(int, os.listdir(f"/proc/{pid}/task")):
+                    if _ptrace.seize(tid):
+                        self._process_of[tid] = pid
+
+        self._detach(self._threads(pid))
+        self._loop.when(lambda: not _proc.is_running(debugger), take_back, float("inf"))
+
+    def _detach(self, tids: list[int]) -> None:
+        asked = [tid for tid in tids if _ptrace.request(_ptrace.INTERRUPT, tid)]
+        for tid, status in _ptrace.await_stops(asked, 0.3).items():
+            self._let_go(tid, status)
+
+    def _let_go(self, tid: int, status: int) -> None:
+        if not os.WIFSTOPPED(status):
+            self._handle(tid, status)
+            return
+        if status >> 16 in _BIRTHS:
+            self._meet(_ptrace.event_message(tid))
+        _ptrace.request(_ptrace.DETACH, tid, 0 if status >> 16 else os.WSTOPSIG(status))
+        self._forget(tid)
+
+    def _exiting(self, tid: int) -> None:
+        if tid in self._past_exit:
+            return
+        self._past_exit.add(tid)
+        pid, registers = self._process_of[tid], _ptrace.registers(tid)
+        status = os.waitstatus_to_exitcode(_ptrace.event_message(tid) & 0xFFFF)
+        alone = status >= 0 and _ptrace.in_syscall(registers, "exit")
+        if alone or not self._listener.is_crash(pid, status, own=True):
+            return
+        others = self._threads(pid)
+        self._past_exit.update(others)
+        statuses = _ptrace.await_stops(others)
+        try:
+            stopped = [tid, *(other for other, how in statuses.items() if os.WIFSTOPPED(how))]
+            self._capture(pid, status, stopped)
+        finally:
+            for other, how in statuses.items():
+                self._handle(other, how)
+
+    def _capture(self, pid: int, status: int, tids: list[int]) -> None:
+        from crashsite.capture.linux._death import Thread, who_died
+
+        threads = [Thread(tid, _ptrace.registers(tid), list(self._faults[tid])) for tid in tids]
+        death = who_died(pid, status, threads)
+        starved = status == -signal.SIGKILL and not death.own and self.ran_out_of_memory()
+        if self._listener.is_crash(pid, status, own=death.own or starved):
+            from crashsite.capture.linux._evidence import examine
+
+            evidence = examine(pid, status, death, threads)
+            evidence.out_of_memory = starved
+            evidence.output = _proc.stderr_tail(death.thread.tid, self._console)
+            self._listener.dying(pid, status, evidence)
+
+
+def _oom_kills() -> int:
+    return _proc.number(_proc.read(".", "vmstat"), b"oom_kill ")

@@ -1,0 +1,39 @@
+"""crashsite run"""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import click
+
+
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog="Example: crashsite run -- pytest tests --junitxml=junit.xml",
+)
+@click.option("--out", metavar="DIR", help="Where crashes.json goes.  [default: .crashsite/run]")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="SECONDS",
+    help="End a test that runs longer, and show its stacks.",
+)
+@click.option("--no-trace", is_flag=True, help="Attach no debugger: Python stacks only.")
+@click.option("-v", "--verbose", is_flag=True, help="Show whole stacks.")
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    out: str | None, timeout: float | None, no_trace: bool, verbose: bool, words: tuple[str, ...]
+) -> None:
+    """Run a command, survive its crashes and say why each happened."""
+    from crashsite.runner import Options, supervise
+
+    status = supervise(Options(list(words), out, timeout, not no_trace, verbose))
+    with suppress(OSError, AttributeError):
+        sys.stderr.flush()
+    if status < 0:
+        # A shell stops a loop or a script only if its child died of the signal.
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    # Nothing is left to clean up, and a thread may still be importing.
+    os._exit(status if status < 1 << 31 else status - (1 << 32))

@@ -1,0 +1,42 @@
+"""Find the processes of a run, orphans and untraced ones too."""
+
+import os
+from contextlib import suppress
+
+
+def family(boot: str) -> dict[int, dict[str, str]]:
+    """Our descendants, and what inherited this run's own folder, with their environments."""
+    import psutil
+
+    environs: dict[int, dict[str, str]] = {}
+    parents: dict[int, int] = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                parents[process.pid] = process.ppid()
+                environs[process.pid] = process.environ()
+    found = {pid for pid, environ in environs.items() if boot in environ.get("PYTHONPATH", "")}
+    found.add(os.getpid())
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return {pid: environs.get(pid, {}) for pid in found - {os.getpid()}}
+
+
+def is_running(pid: int) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def kill_family(boot: str) -> None:
+    import psutil
+
+    killed: set[int] = set()
+    # One may start another before it is reached.
+    while pids := family(boot).keys() - killed:
+        killed |= pids
+        for pid in pids:
+            with suppress(psutil.Error):
+                psutil.Process(pid).kill()

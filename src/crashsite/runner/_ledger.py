@@ -1,0 +1,145 @@
+"""The crashes of a run: diagnosed, redacted, and on disk as soon as they are known."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from crashsite import environment, render
+from crashsite.agent.position import Position
+from crashsite.config import load_knowledge
+from crashsite.diagnose import BUILT_IN, diagnose
+from crashsite.errors import UserError
+from crashsite.model import Crash, Environment, Evidence, Findings
+from crashsite.redact import Redactor
+from crashsite.runner._output import write_findings
+from crashsite.runner._processes import Process
+from crashsite.runner._remains import complete
+
+if TYPE_CHECKING:
+    from crashsite.runner._run import Run
+
+_WRITING_SHARE = 0.1
+_QUICK_WRITE = 0.02
+
+
+class Ledger:
+    def __init__(self, run: Run, out: str) -> None:
+        self._run, self._out = run, out
+        self._redactor = Redactor()
+        self._crashes: list[Crash] = []
+        self._once: set[tuple[object, ...]] = set()
+        self._environments: dict[int, Environment] = {}
+        self._environment: Environment | None = None
+        self._write_seconds = 0.0
+        self._write_due = False
+        try:
+            self._knowledge = load_knowledge()
+        except UserError as error:
+            self._knowledge = BUILT_IN
+            run.note(f"The project's settings were not used: {error}")
+
+    def add_death(
+        self, process: Process, status: int, place: Position | None, starved: bool
+    ) -> None:
+        run = self._run
+        evidence = complete(process, status, place, run.workspace, run.console)
+        evidence.out_of_memory |= starved and process.evidence is None
+        process.crash = self.add(evidence, process)
+        process.crash["output"] = {
+            name: run.workspace.captured(process.pid, fd)
+            for fd, name in ((1, "stdout"), (2, "stderr"))
+        }
+        if place and place.unsaved:
+            where = f" before {place.node}" if place.node else ""
+            run.note(f"Coverage of the {place.unsaved} tests{where} was lost with the process.")
+        if evidence.role == "main" and not process.session and _is_pytest(evidence):
+            run.note("The tests were not resumed: this Python ignores or lacks our PYTHONPATH.")
+
+    def add(self, evidence: Evidence, process: Process) -> dict[str, Any]:
+        """Record a crash, and return it as the agent reports it."""
+        place = self._environment_of(process)
+        self._environment = self._environment or place
+        clean = msgspec.convert(self._redactor.tree(msgspec.to_builtins(evidence)), Evidence)
+        crash = diagnose(clean, place, self._knowledge)
+        # Each worker meets the same crash in collection, and a successor may meet it again.
+        key = (process.session, crash.test, crash.phase, crash.signature)
+        if key not in self._once:
+            if process.session and (crash.phase == "collection" or not crash.test):
+                self._once.add(key)
+            self._crashes.append(crash)
+            self._save_soon()
+        if process.session and evidence.test and crash.kind != "exception":
+            process.session.crashed_tests.append(evidence.test)
+        body = render.describe(crash, verbose=self._run.options.verbose, knowledge=self._knowledge)
+        return {
+            "test": evidence.test,
+            "phase": evidence.phase,
+            "text": f"{render.headline(crash)}\n{body}",
+            "summary": f"crashsite: {crash.kind}: {render.printable(crash.cause)}",
+            "output": {},
+            "files": [frame.file for frame in evidence.python_stack],
+        }
+
+    def _environment_of(self, process: Process | None) -> Environment:
+        line = (process, *process.ancestors()) if process else ()
+        known = (p.session.interpreter if p.session else p.interpreter for p in line)
+        interpreter = next(filter(None, known), self._run.interpreter)
+        key = hash(repr(interpreter))
+        if key not in self._environments:
+            found = msgspec.to_builtins(environment.record(interpreter, os.environ))
+            self._environments[key] = msgspec.convert(self._redactor.tree(found), Environment)
+        return self._environments[key]
+
+    def _save_soon(self) -> None:
+        """At once, until the file has grown so long that writing it would slow the run."""
+        if self._write_seconds < _QUICK_WRITE:
+            self._save()
+        elif not self._write_due:
+            self._write_due = True
+            self._run.loop.later(self._write_seconds / _WRITING_SHARE, self._save)
+
+    def _save(self, status: int | None = None) -> Findings:
+        started = monotonic()
+        findings = Findings(
+            crashes=self._crashes,
+            notes=self._redactor.tree(self._run.notes),
+            command=self._redactor.tree(self._run.options.command),
+            exit_status=status,
+            environment=self._environment or self._environment_of(None),
+        )
+        try:
+            write_findings(self._out, msgspec.json.encode(findings))
+        except OSError as error:
+            self._run.note(f"crashes.json could not be written to {self._out}: {error.strerror}.")
+            findings.notes.append(self._run.notes[-1])
+        self._write_seconds, self._write_due = monotonic() - started, False
+        return findings
+
+    def close(self, status: int) -> None:
+        if self._crashes and self._run.watcher.refusal:
+            self._run.note(f"There are no native stacks ({self._run.watcher.refusal}).")
+        findings = self._save(status)
+        text = render.summary(
+            findings.crashes,
+            findings.notes,
+            verbose=self._run.options.verbose,
+            knowledge=self._knowledge,
+        )
+        with suppress(OSError):
+            if text:
+                color = False if os.environ.get("NO_COLOR") else None
+                click.echo(f"\n{text}", err=True, color=color)
+            if os.environ.get("CI", "").lower() not in ("", "0", "false"):
+                for index, crash in enumerate(findings.crashes):
+                    line = render.ci_line(crash, None if index else findings.environment)
+                    click.echo(line, err=True)
+
+
+def _is_pytest(evidence: Evidence) -> bool:
+    return any("_pytest" in frame.file for frame in evidence.python_stack)

@@ -1,0 +1,11 @@
+"""What a caller decides about a run."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    command: list[str]
+    out: str | None = None
+    timeout: float | None = None
+    trace: bool = True
+    verbose: bool = False

@@ -1,0 +1,96 @@
+"""What no event tells us: that a process hangs, or that one which is not watched has died."""
+
+from time import monotonic
+
+from crashsite.agent import position
+from crashsite.runner._family import is_running
+from crashsite.runner._processes import Process
+from crashsite.runner._run import Run
+
+_OUTSIDE_TESTS = 10.0
+"""The least time for an import or an exit: a limit that suits tests may be too short there."""
+_DUMP_SECONDS = 2
+_BANNERS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
+
+
+class Patrol:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._since: dict[Process, tuple[int, float]] = {}
+
+    def check(self) -> None:
+        self.find_dead()
+        if limit := self._run.options.timeout:
+            self._find_hung(limit)
+
+    def find_dead(self) -> None:
+        """Of such a process there is only faulthandler's dump, unless its keeper reports."""
+        run = self._run
+        for process in list(run.processes.values()):
+            if run.watcher.watches(process.pid) or process.is_root:
+                continue
+            if is_running(process.pid):
+                run.locate(process)
+            elif not process.session or self._is_unreported(process):
+                run.ended(process.pid, self._dumped_status(process))
+
+    def _is_unreported(self, process: Process) -> bool:
+        session = process.session
+        assert session
+        if process.worker:
+            return session.finished or session.doomed
+        return process is session.in_place or session.doomed
+
+    def _dumped_status(self, process: Process) -> int:
+        import signal
+
+        banner = self._run.workspace.text(process.pid, "dump").removeprefix("Fatal Python error: ")
+        name = next((name for text, name in _BANNERS.items() if banner.startswith(text)), None)
+        return -int(getattr(signal, name)) if name else 0
+
+    def _find_hung(self, timeout: float) -> None:
+        now, since = monotonic(), {}
+        for process in list(self._run.processes.values()):
+            if process.excused or process.expired or not (process.interpreter or process.session):
+                continue
+            place = self._run.workspace.position(process.pid)
+            limit = _limit(process, place, timeout)
+            if limit is None:
+                continue
+            serial, before = place.serial if place else 0, self._since.get(process)
+            since[process] = before if before and before[0] == serial else (serial, now)
+            if now - since[process][1] > limit:
+                self._expire(process, limit)
+        self._since = since
+
+    def _expire(self, process: Process, limit: float) -> None:
+        run = self._run
+        process.expired = limit
+        run.watcher.expire(process.pid)
+
+        def insist() -> None:
+            if not process.settled and process.evidence is None:
+                run.watcher.kill(process.pid)
+
+        run.loop.later(_DUMP_SECONDS, insist)
+
+
+def _limit(process: Process, place: position.Position | None, timeout: float) -> float | None:
+    if place and place.paused:
+        return None
+    if place and place.stage in position.IN_TEST:
+        return timeout
+    stage = place.stage if place else position.STARTING
+    if process.session is None:
+        if process.is_launcher or process.role() != "main":
+            return None
+        return max(timeout, _OUTSIDE_TESTS) if place else timeout
+    waits_for_work = process.worker and stage > position.COLLECTION
+    in_script = process.session.script and stage == position.DONE
+    return None if waits_for_work or in_script else max(timeout, _OUTSIDE_TESTS)

@@ -1,0 +1,81 @@
+"""Complete the evidence of a death from the files that the process left."""
+
+import re
+import signal
+from contextlib import suppress
+
+from crashsite.agent import position
+from crashsite.logs import dumped_stack, last_words
+from crashsite.model import Evidence
+from crashsite.runner._console import Console
+from crashsite.runner._processes import Process
+from crashsite.runner._workspace import Workspace
+
+_SILENT = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGKILL", "SIGTERM")
+"""Nothing announces these, so any message before one is about something else."""
+_FINALIZING = re.compile(r"Py_Finalize(?:Ex)?|_Py_Finalize|exit|__run_exit_handlers|LdrShutdown\w+")
+_OUTPUT_LINES = 20
+
+
+def complete(
+    process: Process,
+    status: int,
+    place: position.Position | None,
+    workspace: Workspace,
+    console: Console,
+) -> Evidence:
+    evidence = process.evidence or Evidence(exit_code=status if status >= 0 else None)
+    evidence.pid, evidence.role = process.pid, process.role()
+    final = _signal_name(status)
+    evidence.signal = evidence.signal or final
+    _place(evidence, process, place)
+
+    dump = workspace.text(process.pid, "dump")
+    stderr, alone = _standard_error(evidence, process, workspace, console)
+    if not evidence.python_stack:
+        frames = dumped_stack(dump or (stderr if final == "SIGABRT" or status >= 0 else ""))
+        evidence.python_stack = [f for f in frames if not f.file.startswith("<_crashsite")]
+    lines = re.split(r"(?m)^Fatal Python error: ", stderr)[0].strip().splitlines()
+    evidence.output = "\n".join(line[:500] for line in lines[-_OUTPUT_LINES:]) or None
+    if process.expired:
+        evidence.stated_kind, evidence.timeout = "timeout", process.expired
+        evidence.signal = evidence.signal_code = evidence.exit_code = None
+    elif final not in _SILENT:
+        evidence.message = last_words(stderr) or evidence.message
+        by_python = evidence.python_stack and any(
+            (frame.function or "").startswith("os_abort") for frame in evidence.native_stack
+        )
+        if not evidence.message and evidence.signal == "SIGABRT" and alone and not by_python:
+            evidence.message = lines[-1][:500] if lines else None
+    return evidence
+
+
+def _signal_name(status: int) -> str | None:
+    with suppress(ValueError):
+        return signal.Signals(-status).name
+    return f"signal {-status}" if status < 0 else None
+
+
+def _place(evidence: Evidence, process: Process, place: position.Position | None) -> None:
+    finalizing = any(_FINALIZING.fullmatch(f.function or "") for f in evidence.native_stack)
+    if evidence.role == "child" and not (place and place.node):
+        place = process.test_place
+        if place and place.stage != position.DONE:
+            evidence.test, evidence.phase = place.node, position.phase(place)
+            return
+    if place and place.stage != position.DONE and (place.node or process.session):
+        evidence.test, evidence.phase = place.node, position.phase(place)
+    elif finalizing or (process.session and not process.session.script):
+        evidence.phase = "exit"
+
+
+def _standard_error(
+    evidence: Evidence, process: Process, workspace: Workspace, console: Console
+) -> tuple[str, bool]:
+    """What the process wrote there, and whether pytest's own output is surely not in it."""
+    if evidence.output is not None:
+        return evidence.output, True
+    writer = process if process.session else process.owner()
+    if writer and (captured := workspace.captured(writer.pid, 2)):
+        return captured, True
+    return console.take(), not (console.merged and writer and evidence.phase != "exit")
