@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 MASK = "<redacted>"
+T = TypeVar("T")
 
 _SECRET_NAME = re.compile(
     r"TOKEN|SECRET|PASS(?:W|PHRASE|$|_)|_PWD|CREDENTIAL|KEY(?:$|_)|AUTH(?!OR_|ORS?$)|COOKIE"
@@ -42,6 +45,10 @@ class Redactor:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return _SECRET_TEXT.sub(MASK, text)
+
+    def record(self, record: T) -> T:
+        """A copy of one of our records, redacted."""
+        return msgspec.convert(self.tree(msgspec.to_builtins(record)), type(record))
 
     def tree(self, value: Any) -> Any:
         """Redact each string in nested lists and dicts."""

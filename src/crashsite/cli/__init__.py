@@ -7,7 +7,7 @@ import click
 
 from crashsite.errors import UserError
 
-COMMANDS = ("run",)
+COMMANDS = ("run", "explain", "env", "diff",)
 
 
 class _Commands(click.Group):

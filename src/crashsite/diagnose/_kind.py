@@ -12,6 +12,8 @@ def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
     kind: Kind
     if evidence.signal:
         kind = knowledge.signals.get(evidence.signal, "killed")
+    elif evidence.message and evidence.exit_code is None:
+        kind = "abort"  # A log can end with the last words, which runtimes follow with abort().
     else:
         kind = knowledge.exit_codes.get(evidence.exit_code or 0, "abnormal-exit")
     if kind not in ("abort", "abnormal-exit"):

@@ -58,7 +58,7 @@ _GISTS = (
     (r"terminate called after throwing an instance of '(.*?)' what\(\):", r"\1:"),
     (r"^libc\+\+abi\S* terminating .{0,20}exception of type ", ""),
     (r"^Unhandled exception caught in c10/util/AbortHandler\.h$", ""),
-    (r"^(?:\S+: )?(?:\S*[\\/])?(\S+:\d+): .*?(Assertion [`'‘].*?['’`] failed)\.?", r"\2 at \1."),
+    (r"^(?:\S+: )?(?:\S*[\\/])?(\S+:\d+): .*?(Assertion [`'].*?['`] failed)\.?", r"\2 at \1."),
     (r"^(Assertion failed: .*), function .*, file (?:.*/)?(\S+), line (\d+)", r"\1 at \2:\3"),
     (r"^==\d+== ?ERROR: (.*?)(?: on (?:unknown )?address .*| on 0x.*)?$", r"\1"),
     (r"^thread '[^']*'(?: \(\d+\))? panicked at", "panicked at"),

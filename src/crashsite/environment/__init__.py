@@ -1,5 +1,7 @@
-"""Record the environment in which a program runs."""
+"""Record, read and compare the environments in which programs run."""
 
+from crashsite.environment._compare import compare
+from crashsite.environment._listings import LOG_MARKERS, listing, merge, read
 from crashsite.environment._record import record
 
-__all__ = ["record"]
+__all__ = ["LOG_MARKERS", "compare", "listing", "merge", "read", "record"]

@@ -10,7 +10,7 @@ from crashsite.model import PythonFrame
 THREAD = re.compile(
     r"(?:(Current thread|Thread) 0x[0-9a-fA-F]+(?: \[.*\])?|(Stack)) \(most recent call first\)"
 )
-_FRAME = re.compile(r'File ["“](.*)["”], line (\d{1,9}|\?\?\?|-1) in (\S.*)')
+_FRAME = re.compile(r'File "([^"]*)", line ([0-9]{1,9}|\?\?\?|-1) in (<[^>]*>|[^\s"]+)')
 _FILLER = re.compile(
     r"Garbage-collecting|<no Python frame>|<Cannot show all|<tstate is freed>|<invalid frame>"
     r"|<freed thread state>|\.\.\.$|Python runtime state:|File "
@@ -36,7 +36,7 @@ def read_dump(lines: Iterable[Line]) -> Dump:
     threads: list[list[PythonFrame]] = []
     end, stray = None, 0
     for line in lines:
-        if frame := _FRAME.fullmatch(line.text):
+        if frame := _FRAME.search(line.text):
             if threads:
                 number = int(frame[2]) if frame[2].isdigit() else None
                 threads[-1].append(PythonFrame(frame[1], number, frame[3]))
@@ -44,6 +44,8 @@ def read_dump(lines: Iterable[Line]) -> Dump:
             threads.append([])
             if header[1] != "Thread" and current is None:
                 current = threads[-1]
+        elif line.text == "E":  # a blank line, as pytest quotes it
+            continue
         elif not _FILLER.match(line.text):
             stray += 1
             if stray > _STRAY_LINES or _ENDS.search(line.text):

@@ -1,4 +1,4 @@
-"""The lines around a place in a log, without what CI services, launchers and editors put on them."""
+"""The lines around a place in a log, less what CI services, launchers and editors add."""
 
 import re
 from collections.abc import Iterator
@@ -7,25 +7,28 @@ from typing import NamedTuple
 LONGEST_LINE = 4096
 """Of a longer line, only this many bytes are read."""
 
-_LINE = re.compile(rb"[^\r\n]+")
+_LINE = re.compile(rb"[^\r\n]{1,65536}")
 _ESCAPE = re.compile(
     r"(?:\x1b|\^\[|\ufffd|\u241b|#x1B|#033)\[[0-?]*[@-~]|\x1b\][^\x07\x1b]*\x07"
     r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
 )
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _STAMP = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
 _WRAPPERS = (
     rf"(?:[^\t]{{1,200}}\t){{2}}(?={_STAMP})",  # the job and step columns of `gh run view --log`
     rf"{_STAMP}(?: [0-9a-f]{{2}}[OE][+ ]| (?:stdout|stderr) [FP] | |$)",
-    rf"\[(?:{_STAMP}|{_CLOCK})\] ?|{_CLOCK}(?: |$)",
+    rf"\[(?:[a-z]+ )?(?:{_STAMP}|{_CLOCK})\] ?|{_CLOCK}(?: |$)|_bk;t=\d+",
+    r"[A-Z][a-z]{2}, \d\d [A-Z][a-z]{2} \d{4} [\d:]{8} GMT ?",  # copied from GitHub's log view
+    r"section_(?:start|end):\d+:[\w.-]+|Step #\d+(?: - \"[^\"]*\")?: ?|\[pod/[^\]]+\] ?",
     r"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S+ [\w.@-]+(?:\[\d+\])?: ?",  # syslog
     r"#\d+ \d+\.\d+(?: |$)|\d+\.\d{3} (?=\D)",  # docker build
     r"\[ *\d+(?:\.\d+)?s\] ?",
     r"[\w.-]+[-_]\d+ +\| ?",  # docker compose
     r"(?:> ?)*>(?: (?! {2,6}[a-z@])|$)",  # quoted in a mail or an issue; not pytest's source marker
-    r"##\[(?:error|warning|debug)\]|<(?:pre|code)>",
+    r"##\[(?:error|warning|debug)\]|<(?:pre|code)>|```(?=\w* )|\u2502 ",
     r"(?P<writer>\([\w.:<> -]{1,80} pid=\d+[^)]{0,40}\)|\[(?:rank|default)\d+\]:"
-    r"|\[\d+,\d+\]<std(?:err|out)>:|\[[\w.-]+:\d+\](?= )) ?",
+    r"|\[\d+,\d+\]<std(?:err|out)>:|\[[\w.-]+:\d+(?: *:\d+:\d+)?\](?= )) ?",
 )
 _WRAPPER = re.compile(f"(?: *(?:{'|'.join(_WRAPPERS)})){{0,6}}")
 
@@ -43,7 +46,7 @@ class Line(NamedTuple):
 class Window:
     """A stretch of a log, addressed by offsets from the log's start. Blank lines are skipped."""
 
-    def __init__(self, data: bytes, base: int = 0) -> None:
+    def __init__(self, data: bytes | bytearray, base: int = 0) -> None:
         self.data = data
         self.base = base
 
@@ -54,7 +57,7 @@ class Window:
     def line(self, offset: int) -> Line:
         """The line that holds `offset`."""
         at = offset - self.base
-        start = self._line_start(at, max(0, at - LONGEST_LINE // 4))
+        start = self._line_start(at, max(0, at - LONGEST_LINE * 3 // 4))
         rest = _LINE.match(self.data, at, start + LONGEST_LINE)
         return self._clean(start, rest.end() if rest else at)
 
@@ -72,10 +75,16 @@ class Window:
             start = self._line_start(end, max(floor, end - LONGEST_LINE))
             if start < end and (line := self._clean(start, end)).text:
                 yield line
-            end = start - 1
+            end = start - 1 if self.data[start - 1 : start] in (b"\n", b"\r") else start
 
     def raw(self, start: int, end: int) -> bytes:
-        return self.data[max(0, start - self.base) : max(0, end - self.base)]
+        return bytes(self.data[max(0, start - self.base) : max(0, end - self.base)])
+
+    def find(self, text: str, start: int, end: int, *, last: bool = False) -> int | None:
+        """Where `text` stands between two offsets, as it was written."""
+        find = self.data.rfind if last else self.data.find
+        at = find(text.encode(), max(0, start - self.base), max(0, end - self.base))
+        return None if at < 0 else self.base + at
 
     def _line_start(self, end: int, floor: int) -> int:
         start = max(floor, self.data.rfind(b"\n", floor, end) + 1)
@@ -87,12 +96,19 @@ class Window:
             data = self.data[start : start + half] + self.data[end - half : end]
         else:
             data = self.data[start:end]
-        text = data.decode(errors="replace")
-        if not text.isprintable() or "^[" in text or "#" in text or not text.isascii():
-            text = _ESCAPE.sub("", text).replace("\xa0", " ").strip("\ufffd")
-        wrapper = _WRAPPER.match(text)
-        assert wrapper
-        text = text[wrapper.end() :].rstrip()
-        bare = text.lstrip()
-        indent = len(text) - len(bare)
-        return Line(bare, self.base + start, self.base + end, indent, wrapper["writer"])
+        text, indent, writer = unwrapped(data)
+        return Line(text, self.base + start, self.base + end, indent, writer)
+
+
+def unwrapped(line: bytes | bytearray) -> tuple[str, int, str | None]:
+    """A line's text, indentation and writer."""
+    text = line.decode(errors="replace")
+    if not text.isprintable() or "^[" in text or "#" in text or not text.isascii():
+        text = _ESCAPE.sub("", text).replace("\xa0", " ").strip("\ufffd").translate(_STRAIGHT)
+    if text.startswith('  File "'):  # The commonest line that is read.
+        return text[2:].rstrip().removesuffix("```"), 2, None
+    wrapper = _WRAPPER.match(text)
+    assert wrapper
+    text = text[wrapper.end() :].rstrip().removesuffix("```")
+    bare = text.lstrip()
+    return bare, len(text) - len(bare), wrapper["writer"]

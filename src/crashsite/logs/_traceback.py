@@ -7,7 +7,7 @@ from typing import NamedTuple
 from crashsite.logs._lines import Line, Window
 from crashsite.model import Evidence, PythonFrame
 
-FRAME = re.compile(r'File ["“](.*)["”], line (\d{1,9}), in (\S.*)')
+FRAME = re.compile(r'File "(.*)", line (\d{1,9}), in (\S.*)')
 EXCEPTION = re.compile(r"((?:[A-Za-z_][\w<>]*\.)*[A-Z_]\w*|\w+(?:\.\w+)+)(?:: .*|:|)$")
 _HEADER = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above", "The above exception was the direct")

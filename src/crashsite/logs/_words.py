@@ -43,7 +43,7 @@ _SAYINGS = (
     _Saying("Fatal Python", rf"Fatal Python error: (?!{SIGNAL_BANNERS}|Fatal Python)\w"),
     _Saying("thread: [", r"(?:\S+:\d+: .{0,900})?block: \[[\d,]+\], thread: \[[\d,]+\] ", False),
     _Saying(
-        "Assertion", r"(?:[\w.-]+: )?(?<![\w/.-])[^\s:]+:\d+: .*Assertion [`'‘].*['’`] failed\.?$"
+        "Assertion", r"(?:[\w.-]+: )?(?<![\w/.-])[^\s:]+:\d+: .*Assertion [`'].*['`] failed\.?$"
     ),
     _Saying("Assertion", r"Assertion failed: (?:.*, file .*, line \d+\.?|.* \(\S+: \w+: \d+\))$"),
     _Saying("Assertion", r"Inconsistency detected by ld\.so: "),

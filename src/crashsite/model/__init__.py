@@ -12,12 +12,14 @@ from crashsite.model._crash import (
     Strength,
     ThreadStack,
 )
-from crashsite.model._environment import Environment
+from crashsite.model._environment import Comparison, Difference, Environment
 from crashsite.model._findings import RECORD_MARK, Findings, Record
 
 __all__ = [
     "RECORD_MARK",
+    "Comparison",
     "Crash",
+    "Difference",
     "Environment",
     "Evidence",
     "Findings",

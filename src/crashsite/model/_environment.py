@@ -20,3 +20,19 @@ class Environment(Struct, kw_only=True):
     """Compilers, toolkits and flags."""
     variables: dict[str, str] = {}
     """Allow-listed environment variables only."""
+
+
+class Difference(Struct):
+    area: str
+    name: str
+    a: str | None
+    b: str | None
+
+
+class Comparison(Struct, kw_only=True):
+    """The JSON object that `diff` writes."""
+
+    schema: int = 1
+    differences: list[Difference] = []
+    """Those that bear on a crash come first."""
+    notes: list[str] = []

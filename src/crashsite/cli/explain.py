@@ -1,0 +1,46 @@
+"""`crashsite explain`."""
+
+import sys
+
+import click
+
+
+@click.command("explain")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("-v", "--verbose", is_flag=True, help="Show every frame.")
+def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
+    """Find the crashes in logs, and say why each happened.
+
+    FILE is a CI log, a pasted report, JUnit XML, a crashes.json, or an archive of them.
+    - is standard input.
+
+    \b
+    Examples:
+      crashsite explain job.log
+      gh run view 1234 --log | crashsite explain -
+    """
+    from crashsite import render
+    from crashsite.config import load_knowledge
+    from crashsite.logs import read_logs
+    from crashsite.model import Findings
+    from crashsite.redact import Redactor
+
+    knowledge, redactor = load_knowledge(), Redactor()
+    findings, environments = Findings(), []
+    for file in files:
+        name = "standard input" if file == "-" else file
+        for log in read_logs(sys.stdin.buffer if file == "-" else file, name, knowledge):
+            log.evidence = [redactor.record(evidence) for evidence in log.evidence]
+            findings.crashes += log.crashes(knowledge)
+            alone = len(files) == 1 and log.name == name
+            findings.notes += (redactor.text(n if alone else f"{log.name}: {n}") for n in log.notes)
+            if log.environment and log.environment not in environments[:2]:
+                environments.append(log.environment)
+    if len(environments) == 1:
+        findings.environment = redactor.record(environments[0])
+    if as_json:
+        render.show(render.to_json(findings))
+    else:
+        notes = findings.notes if findings.crashes else ["No crash found.", *findings.notes]
+        render.show(render.summary(findings.crashes, notes, verbose=verbose, knowledge=knowledge))

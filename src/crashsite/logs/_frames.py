@@ -1,0 +1,78 @@
+"""What the formats of native stacks share."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from crashsite.binaries import demangle
+from crashsite.binaries._demangle import _without_parameters, _without_return_type
+from crashsite.logs._lines import Line
+from crashsite.model import NativeFrame
+
+MOST_FRAMES = 256
+_NEAR = 512
+"""Further than this from the nearest export, an address is likely in a function that has none."""
+_NAMELESS = re.compile(r"\?+$|<?\(?unknown|<null>|___lldb_unnamed|0x[0-9a-fA-F]+$|<redacted>")
+_TRAMPOLINE = re.compile(
+    r"_sigtramp$|<signal handler called>|__restore_rt$|__kernel_(?:rt_sigreturn|sigtramp)"
+    r"|KiUserExceptionDispatch"
+)
+_DELIVERS_SIGNALS = re.compile(r"lib(?:c|pthread)[.-]|ld-musl|linux-(?:vdso|gate)")
+
+
+def frame(
+    module: str | None,
+    symbol: str | None,
+    offset: int | None = None,
+    *,
+    exported: bool = False,
+    file: str | None = None,
+    line: str | None = None,
+) -> NativeFrame:
+    """`exported` says that the writer knew only the names that the module exports."""
+    module = re.split(r"[\\/]", module)[-1].strip() if module else None
+    name = _name(symbol.strip()) if symbol and not _NAMELESS.match(symbol) else None
+    # On ELF, dladdr names an export only for an address inside it.
+    sized = ".so" in (module or "") and "darwin" not in (module or "")
+    near = (offset or 0) < _NEAR or (sized and not (name or "").startswith("PyInit_"))
+    trusted = bool(name) and (near or not exported)
+    return NativeFrame(module or None, name, offset, trusted, file, int(line) if line else None)
+
+
+def _name(symbol: str) -> str | None:
+    symbol = re.sub(r" \[clone .*|\[abi:\w+\]|::h[0-9a-f]{16}$|@plt$", "", symbol[:1000])
+    if "(" in symbol or (" " in symbol and not symbol.startswith(("<", "-[", "+["))):
+        symbol = _without_return_type(_without_parameters(symbol))
+    return demangle(symbol) or None
+
+
+def read_stack(
+    lines: Iterable[Line],
+    parse: Callable[[str], NativeFrame | None],
+    end: int,
+    *,
+    patience: int = 2,
+    stop: str = r"Fatal Python error",
+) -> tuple[list[NativeFrame], int]:
+    """Frames, until `patience` other lines in a row or one that holds `stop`; and their end."""
+    frames: list[NativeFrame] = []
+    stray = 0
+    for line in lines:
+        if found := parse(line.text):
+            if len(frames) < MOST_FRAMES:
+                frames.append(found)
+            end, stray = line.end, 0
+        elif (stray := stray + 1) > patience or re.search(stop, line.text):
+            break
+    return frames, end
+
+
+def interrupted(frames: list[NativeFrame], *, from_handler: bool = False) -> list[NativeFrame]:
+    """The stack without the signal handlers on top of it.
+
+    Where a handler printed it, the first frame of libc is the trampoline, named or not.
+    """
+    marks = [i for i, found in enumerate(frames[:40]) if _TRAMPOLINE.match(found.function or "")]
+    if not marks and from_handler:
+        libc = (i for i, f in enumerate(frames[:4]) if _DELIVERS_SIGNALS.match(f.module or ""))
+        marks = list(libc)[:1]
+    return frames[marks[-1] + 1 :] if marks else frames

@@ -1,0 +1,87 @@
+"""One death, put together from its sightings."""
+
+from crashsite.diagnose import BUILT_IN
+from crashsite.logs._progress import Place
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._words import join_words
+from crashsite.model import Evidence, NativeFrame
+
+_FIRST_WINS = (
+    *("test", "phase", "python_stack", "instruction", "stated_kind", "fault_address", "timeout"),
+    *("out_of_memory", "role", "pid"),
+)
+_SEEN_AS = {"stack-overflow": "segfault", "bus-error": "segfault", "heap-corruption": "abort"}
+"""One fault goes by several names: macOS calls a SIGBUS a bad access, as it does a SIGSEGV."""
+
+
+def manner(evidence: Evidence) -> str | None:
+    """Roughly how the process ended, in terms on which all tellers agree."""
+    kind = BUILT_IN.signals.get(evidence.signal, "killed") if evidence.signal else None
+    kind = kind or BUILT_IN.exit_codes.get(evidence.exit_code or 0)
+    return (
+        None if kind in (None, "abnormal-exit", "cpp-exception") else _SEEN_AS.get(kind or "", kind)
+    )
+
+
+class Incident:
+    def __init__(self, first: Sighting, place: Place, moves: int, writer: str | None) -> None:
+        self.evidence = first.evidence
+        self.place = place
+        self.moves = moves
+        """How often the test run had been seen to move when this was last sighted."""
+        self.writer = writer
+        self.end = first.end
+        self.tellers = {first.teller}
+        self.noteworthy = first.noteworthy
+        self.outlived = first.outlived
+        self.crashed_while = False
+        """Whether xdist has named its test."""
+
+    @property
+    def concluded(self) -> bool:
+        """Whether someone outside has seen the process end."""
+        return not self.tellers.isdisjoint(
+            (Teller.SHELL, Teller.WRAPPER, Teller.PARENT, Teller.XDIST)
+        )
+
+    def agrees(self, later: Evidence) -> bool:
+        """Whether both can be the same end of one process."""
+        own = self.evidence
+        if not own.fatal:
+            # Only its own kind of death confirms a panic, or an exception that can be handled.
+            if own.exit_code:
+                return later.exit_code == own.exit_code or manner(later) in (None, manner(own))
+            return manner(later) in (None, manner(own) or "abort") or not own.message
+        if manner(own) is None or manner(later) in (None, manner(own)):
+            return not (own.message and manner(later) == "killed" and not self.concluded)
+        # A sanitizer aborts on any fault, and Git Bash turns Windows codes into signals.
+        return "Sanitizer" in (own.message or "") or bool(own.exit_code and later.signal)
+
+    def absorb(self, sighting: Sighting, moves: int) -> None:
+        own, new = self.evidence, sighting.evidence
+        if new.fatal and not own.fatal and own.stated_kind == "exception":
+            own.stated_kind = None
+        for name in _FIRST_WINS:
+            if getattr(own, name) in (None, []) or getattr(own, name) is False:
+                setattr(own, name, getattr(new, name))
+        if new.fatal and not (own.signal or own.exit_code):
+            if "Sanitizer" not in (own.message or "") or new.signal == "SIGABRT":
+                own.signal, own.exit_code = new.signal, new.exit_code
+        if new.message and not self.concluded and "Sanitizer" not in (own.message or ""):
+            own.message = join_words(own.message, new.message)
+        own.message = own.message or (new.message if new.stated_kind != "timeout" else None)
+        # Where an exception was thrown, or a panic began, says more than what then aborted.
+        thrown = Teller.OBSERVER is not sighting.teller and own.native_stack
+        if not thrown and _worth(new.native_stack) > _worth(own.native_stack):
+            own.native_stack = new.native_stack
+        if new.output:
+            own.output = f"{own.output or ''}\n{new.output}".strip()
+        own.fatal = own.fatal or new.fatal
+        self.noteworthy = self.noteworthy or sighting.noteworthy
+        self.outlived = sighting.outlived
+        self.tellers.add(sighting.teller)
+        self.end, self.moves = max(self.end, sighting.end), moves
+
+
+def _worth(stack: list[NativeFrame]) -> int:
+    return sum(bool(frame.module) + bool(frame.function) for frame in stack)

@@ -1,0 +1,22 @@
+"""What one log shows."""
+
+from msgspec import Struct
+
+from crashsite.diagnose import BUILT_IN, Knowledge, diagnose
+from crashsite.model import Crash, Environment, Evidence
+
+
+class Log(Struct, kw_only=True):
+    name: str
+    evidence: list[Evidence] = []
+    """One for each incident, in order. What `crashsite run` diagnosed is a `Crash` already."""
+    environment: Environment | None = None
+    notes: list[str] = []
+    """What else a reader must know, such as that the log just stops."""
+
+    def crashes(self, knowledge: Knowledge = BUILT_IN) -> list[Crash]:
+        # The line that `run` prints in CI holds too few frames to be diagnosed again.
+        return [
+            each if isinstance(each, Crash) else diagnose(each, self.environment, knowledge)
+            for each in self.evidence
+        ]

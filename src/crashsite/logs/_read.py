@@ -1,0 +1,109 @@
+"""Choose how to read each text in a source."""
+
+import os
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+import msgspec
+
+from crashsite.diagnose import BUILT_IN, Knowledge
+from crashsite.environment import merge, read
+from crashsite.errors import UserError
+from crashsite.logs._lines import unwrapped
+from crashsite.logs._log import Log
+from crashsite.logs._source import CHUNK, Source, Unpacker, joined
+from crashsite.logs._text import read_text
+from crashsite.model import RECORD_MARK, Environment, Findings
+
+
+def read_log(source: Source, name: str | None = None, knowledge: Knowledge = BUILT_IN) -> Log:
+    """All that a log shows; of an archive, all that its files show.
+
+    Raises UserError for what cannot be read. Safe to call from several threads.
+    """
+    whole = Log(name=_name(source, name))
+    for log in read_logs(source, name, knowledge):
+        whole.evidence += log.evidence
+        whole.environment = merge(whole.environment, log.environment)
+        whole.notes += (n if log.name == whole.name else f"{log.name}: {n}" for n in log.notes)
+    return whole
+
+
+def read_logs(
+    source: Source, name: str | None = None, knowledge: Knowledge = BUILT_IN
+) -> Iterator[Log]:
+    """As `read_log`, but each file of an archive on its own."""
+    unpacker, name = Unpacker(), _name(source, name)
+    for inner, chunks in unpacker.texts(source, name):
+        log = _read(inner, chunks, knowledge)
+        for evidence in log.evidence:
+            evidence.log = inner
+        yield log
+    if unpacker.notes:
+        yield Log(name=name, notes=unpacker.notes)
+
+
+def read_environment(source: Source, name: str | None = None) -> Environment:
+    """The environment in a record, a log or a listing. Raises UserError if there is none."""
+    name, found = _name(source, name), None
+    for inner, chunks in Unpacker().texts(source, name):
+        start = list(islice(chunks, 5))
+        data = b"".join(start)
+        # Listings without a heading cannot be told from a run's other output, so in a log, or in
+        # what is too long to be anything else, only those with one count.
+        if len(data) > CHUNK * 3 or b"test session starts" in data or RECORD_MARK.encode() in data:
+            found = merge(found, _read(inner, chain(start, chunks), BUILT_IN).environment)
+        else:
+            data = joined(chain(start, chunks), inner)
+            found = merge(found, read([unwrapped(line)[0] for line in data.splitlines()]))
+    if found is None:
+        raise UserError(
+            f"{name}: found no environment in it; give the output of crashsite env or run, "
+            "collect_env, pip freeze or conda list, /proc/cpuinfo or a CMakeCache.txt"
+        )
+    return found
+
+
+def _name(source: Source, name: str | None) -> str:
+    return name or (os.fspath(source) if isinstance(source, str | os.PathLike) else "log")
+
+
+def _read(name: str, chunks: Iterator[bytes], knowledge: Knowledge) -> Log:
+    first = next(chunks, b"").removeprefix(b"\xef\xbb\xbf")
+    chunks, head = chain([first], chunks), first[:1024]
+    if re.match(rb"\s*(?:<\?xml[^>]*>\s*)?(?:<!.*?>\s*)?<testsuites?\b", head, re.DOTALL):
+        from crashsite.logs._junit import as_text
+
+        notes: list[str] = []
+        xml = chain([next(chunks).lstrip()], chunks)
+        log = read_text(name, as_text(name, xml, notes), knowledge)
+        log.notes += notes
+        return log
+    if re.match(rb'\s*\{\s*"(?:schema|command|crashes)": ?[\d\[n]', head):
+        data = joined(chunks, name)
+        if b'"crashes"' in data:
+            return _findings(name, data)
+        chunks = iter([data])
+    elif head.startswith(b"{") and b'"bug_type"' in head:
+        from crashsite.logs.formats.macos import from_ips
+
+        if evidence := from_ips(data := joined(chunks, name)):
+            return Log(name=name, evidence=[evidence])
+        chunks = iter([data])
+    return read_text(name, chunks, knowledge)
+
+
+def _findings(name: str, data: bytes) -> Log:
+    try:
+        findings = msgspec.json.decode(data, type=Findings)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{name}: this is not a whole crashes.json: {error}") from None
+    if findings.schema != 1:
+        raise UserError(f"{name}: schema {findings.schema} needs a newer crashsite")
+    return Log(
+        name=name,
+        evidence=[*findings.crashes],
+        environment=findings.environment,
+        notes=findings.notes,
+    )

@@ -1,0 +1,48 @@
+"""What a parent says of a child that died: xdist, process pools, subprocess, Ray."""
+
+import re
+
+from crashsite.logs._lines import Line, Window
+from crashsite.logs._quoted import is_quoted
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._signals import CODE, SIGNAL, from_signal, from_status, signal_named
+from crashsite.model import Evidence
+
+_NODE_DOWN = r"\[(gw\d+)\] node down: Not properly terminated"
+_CRASHED = r"worker '(gw\d+)' crashed while running (['\"])(.*)\2"
+_RAISED = r"^(?:E +|(?:FAILED|ERROR) \S.* - )?[\w.]*"
+_CHILDREN = (
+    rf"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>{SIGNAL})",
+    rf"{_RAISED}: DataLoader worker \(pid.*\) exited unexpectedly(?: with exit code (?P<code>{CODE}))?",
+    rf"{_RAISED}BrokenProcessPool: A (?:child )?process .*terminated abruptly",
+    rf"{_RAISED}TerminatedWorkerError: ",
+    r"^(?:E +)?The exit codes of the workers are \{(?P<signal>SIG[A-Z]+)",
+    rf"{_RAISED}CalledProcessError: Command .* died with <Signals\.(?P<signal>SIG[A-Z]+)",
+    rf"{_RAISED}CalledProcessError: Command .* exit status (?P<code>{CODE})",
+    rf"{_RAISED}ProcessExitedException: process \d+ terminated with signal (?P<signal>SIG[A-Z]+)",
+    rf"{_RAISED}WorkerLostError.*Worker exited prematurely: signal (?P<signal>\d+)",
+    r"running the test CRASHED with signal (?P<signal>\d+)",
+    r"^E +\+ +where (?P<code>-\d{1,2}|322122\d{4}) = .*\.(?:returncode|exitcode)$",
+    r"A worker died or was killed while executing a task|The actor is dead because its worker",
+)
+
+
+def read(window: Window, line: Line) -> Sighting | None:
+    if told := re.search(_NODE_DOWN, line.text) or re.search(_CRASHED, line.text):
+        if is_quoted(window, line, re.sub(r"^FAILED .* - ", "", line.text[: told.start()])):
+            return None
+        evidence = Evidence(role="worker", test=told[3] if told.re.groups > 1 else None)
+        return Sighting(Teller.XDIST, evidence, line.start, line.end, worker=told[1])
+    match = next(filter(None, (re.search(pattern, line.text) for pattern in _CHILDREN)), None)
+    if not match or is_quoted(window, line, line.text[: match.start()]):
+        return None
+    parts = match.groupdict()
+    evidence = Evidence()
+    if parts.get("signal") or parts.get("code"):
+        signal = signal_named(parts.get("signal") or "")
+        evidence = from_status(parts["code"]) if parts.get("code") else from_signal(signal)
+        evidence.fatal = evidence.fatal or "DataLoader" in line.text
+    if "out of shared memory" in line.text:
+        evidence.output = line.text
+    evidence.role = "child"
+    return Sighting(Teller.PARENT, evidence, line.start, line.end)

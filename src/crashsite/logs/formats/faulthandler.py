@@ -1,0 +1,155 @@
+"""faulthandler's dumps: signals, fatal errors, Windows exceptions and timeouts."""
+
+import re
+from itertools import islice
+
+from crashsite.logs._dump import THREAD, Dump, read_dump
+from crashsite.logs._frames import frame, interrupted, read_stack
+from crashsite.logs._lines import Line, Window
+from crashsite.logs._placing import in_worker, phase_of, test_frame
+from crashsite.logs._progress import places
+from crashsite.logs._quoted import is_quoted
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._signals import is_windows_fault, signal_named
+from crashsite.logs._words import SIGNAL_BANNERS
+from crashsite.model import Evidence, NativeFrame, PythonFrame
+
+_BANNER = re.compile(r"Fatal Python error: |Windows fatal exception: |Timeout \(\d+:\d\d:[\d.]+\)!")
+_WINDOWS = {
+    "access violation": 0xC0000005,
+    "stack overflow": 0xC00000FD,
+    "page error": 0xC0000006,
+    "int divide by zero": 0xC0000094,
+    "integer overflow": 0xC0000095,
+    "float divide by zero": 0xC000008E,
+    "float overflow": 0xC0000091,
+}
+_USUALLY_HANDLED = (0xE06D7363, 0xC0000008, 0xC0000135, 0xC0000138, 0xC0000139, 0xC000007B)
+_NEVER_HANDLED = (0xC0000374, 0xC0000409)
+_C_FRAME = r'Binary file "(.*?)"(?:, at (\S*?)(?:[+-](0x[0-9a-f]+))?)? \['
+_PARALLEL = 1 << 19
+
+
+def read(window: Window, line: Line) -> Sighting | None:
+    banner = _BANNER.search(line.text)
+    if not banner:
+        return _headless(window, line)
+    lead, text = line.text[: banner.start()], line.text[banner.start() :]
+    dump = read_dump(window.after(line.end, line.writer))
+    evidence = _announced(text, followed=dump.end is not None)
+    # A real dump can follow any output on its line, but a quoted one has no stack below it.
+    glued = dump.end is not None and not lead.startswith(("E ", "+ ", "- "))
+    if evidence is None or is_quoted(window, line, "" if glued else lead):
+        return None
+    evidence.python_stack = dump.current
+    if evidence.stated_kind == "timeout":
+        evidence.python_stack = test_thread(dump.threads)
+    elif evidence.message and not dump.current and len(dump.threads) == 1:
+        evidence.python_stack = dump.threads[0]
+    _place_by_other_threads(evidence, dump)
+    sighting = Sighting(Teller.PYTHON, evidence, line.start, dump.end or line.end, lead)
+    for state in islice(window.after(line.end, line.writer), 1):
+        if "Python runtime state: finaliz" in state.text:
+            evidence.phase = "exit"
+    _add_c_stack(window, line, sighting)
+    if evidence.signal is None and evidence.exit_code not in _NEVER_HANDLED:
+        sighting.outlived = _outlived(window, sighting)
+        evidence.fatal = evidence.fatal and not sighting.outlived
+    return sighting
+
+
+def _announced(text: str, *, followed: bool) -> Evidence | None:
+    if timer := re.match(r"Timeout \((\d{1,6}):(\d\d):(\d\d(?:\.\d+)?)\)!$", text):
+        seconds = int(timer[1]) * 3600 + int(timer[2]) * 60 + float(timer[3])
+        return Evidence(stated_kind="timeout", timeout=seconds)
+    # Two threads that die at once double the banner.
+    said = _BANNER.sub("", text)
+    if text.startswith("Windows"):
+        named = re.match(rf"(?:({'|'.join(_WINDOWS)})|code (0x[0-9a-fA-F]{{1,8}}))(.*)", said)
+        if not named or not (followed or named[3] in ("", named[1], f"code {named[2]}")):
+            return None
+        code = _WINDOWS[named[1]] if named[1] else int(named[2], 16)
+        return Evidence(
+            exit_code=code, fatal=is_windows_fault(code) and code not in _USUALLY_HANDLED
+        )
+    if signal := re.match(rf"({SIGNAL_BANNERS})+", said):
+        whole = followed or signal.end() == len(said)
+        return Evidence(signal=signal_named(signal[1])) if whole else None
+    if text.startswith("Fatal") and (followed or re.match(r"\w[^\"\]]*$", said)):
+        return Evidence(signal="SIGABRT", message=text) if said else Evidence()
+    return None
+
+
+def test_thread(threads: list[list[PythonFrame]]) -> list[PythonFrame]:
+    """The thread that runs the test, or else the main one."""
+    testing = (stack for stack in threads if phase_of(stack) or test_frame(stack))
+    return next(testing, threads[-1] if threads else [])
+
+
+def _place_by_other_threads(evidence: Evidence, dump: Dump) -> None:
+    """A helper thread's death belongs to the test that the main thread was running."""
+    stack = test_thread(dump.threads)
+    if stack is not evidence.python_stack and not phase_of(evidence.python_stack):
+        evidence.phase = phase_of(stack)
+        evidence.role = "worker" if in_worker(stack) else None
+        if evidence.phase in (None, "call") and (test := test_frame(stack)):
+            evidence.test = re.split(r"[\\/]", test.file)[-1] + f"::{test.function}"
+        if stack and stack[-1].function == "_shutdown":
+            evidence.phase = "exit"
+
+
+def _add_c_stack(window: Window, line: Line, sighting: Sighting) -> None:
+    for header in islice(window.after(sighting.end, line.writer), 2):
+        if "C stack trace" in header.text:
+            frames, sighting.end = read_stack(
+                window.after(header.end, line.writer), _c_frame, header.end
+            )
+            sighting.evidence.native_stack = interrupted(frames, from_handler=True)
+
+
+def _c_frame(text: str) -> NativeFrame | None:
+    if match := re.search(_C_FRAME, text):
+        return frame(match[1], match[2], int(match[3], 16) if match[3] else None, exported=True)
+    return None
+
+
+def _outlived(window: Window, sighting: Sighting) -> bool:
+    """Windows exceptions and timeouts are dumped before it is known whether they are fatal."""
+    end, stack = sighting.end, sighting.evidence.python_stack
+    if sighting.evidence.role == "worker" or in_worker(stack):
+        test = test_frame(stack)
+        down = window.find("node down", end, end + _PARALLEL)
+        if down is None:
+            return window.find(" passed", end, end + _PARALLEL) is not None
+        named = window.find("crashed while running", end, end + _PARALLEL)
+        return bool(test and named and not window.find(f"::{test.function}", down, end + _PARALLEL))
+    for line in islice(window.after(end), 600):
+        if re.search(
+            r"Finished: SUCCESS|Job succeeded|exit(?:ed with)? (?:code|status) 0", line.text
+        ):
+            return True
+        if re.search(r"xit code|exited with|Fatal Python error|load avg: |\+ Timeout", line.text):
+            return False
+        for place in places([_BANNER.split(line.text)[0].strip()]):
+            # The name of the dying test can come late, on standard output.
+            if place.state == "running" and (place.test or place.file):
+                continue
+            return place.state in ("running", "between", "collected", "ended") or (
+                "FAILURES" in line.text or "ERRORS" in line.text or "warnings" in line.text
+            )
+    return False
+
+
+def _headless(window: Window, line: Line) -> Sighting | None:
+    """A dump that was pasted without its banner. Signal handlers print the same for the living."""
+    if not THREAD.match(line.text) or not line.text.startswith("Current"):
+        return None
+    dump = read_dump(window.after(line.start, line.writer))
+    if not dump.current or dump.end is None or is_quoted(window, line, ""):
+        return None
+    closing = (x.text for x in islice(window.after(dump.end, line.writer), 1))
+    fatal = any("Extension modules:" in text or "C stack trace" in text for text in closing)
+    evidence = Evidence(fatal=fatal, python_stack=dump.current)
+    sighting = Sighting(Teller.PYTHON, evidence, line.start, dump.end)
+    _add_c_stack(window, line, sighting)
+    return sighting

@@ -1,0 +1,109 @@
+"""What `crashsite run` prints: a test's report, the summary, and a record for each crash in CI."""
+
+import re
+from itertools import islice
+from typing import Any, get_args
+
+import msgspec
+
+from crashsite.logs._lines import Line, Window
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.model import RECORD_MARK, Crash, Kind, NativeFrame, PythonFrame, Record
+
+_LONGEST_RECORD = 1 << 18
+_HEADLINE = (
+    rf"(?P<summary>crashsite: )?(?P<kind>{'|'.join(get_args(Kind))})(?: \((?P<signal>SIG\w+)\))?"
+    r"(?: of a (?P<role>child|worker)(?: process)?)?(?:(?P<exit> at interpreter exit)"
+    r"|(?P<collection> in collection)| in (?P<test>.+?)"
+    r"(?: \((?P<phase>collection|setup|call|teardown|exit)\))?)?(?:, (?P<count>\d{1,5}) times)?$"
+)
+_ROW = r"(cause|message|executing|native|python|signature|next|also in) {2,}(.*)"
+_SIGNATURE = r"signature +(.*?) +\[([0-9a-f]{10}), (strong|medium|weak)\]$"
+
+
+def read(window: Window, line: Line) -> Sighting | None:
+    if (at := window.find(RECORD_MARK, line.start, line.end)) is not None:
+        text = window.raw(at + len(RECORD_MARK), at + _LONGEST_RECORD).partition(b"\n")[0]
+        try:
+            record = msgspec.json.decode(text[: text.rfind(b"}") + 1], type=Record)
+        except (ValueError, RecursionError):
+            return None
+        end = at + len(text)
+        return Sighting(
+            Teller.RECORD, record.crash, line.start, end, environment=record.environment
+        )
+    signature = re.match(_SIGNATURE, line.text)
+    return _block(window, line, signature) if signature else None
+
+
+def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | None:
+    texts = []
+    for earlier in islice(window.before(line.start), 2000):
+        texts.append(earlier.text)
+        if re.match(r"cause {2,}", earlier.text) or re.match(_SIGNATURE, earlier.text):
+            break
+    else:
+        return None
+    above = next(window.before(earlier.start), None)
+    if not above or not (headline := re.search(_HEADLINE, above.text)):
+        return None
+    texts.reverse()
+    end = line.end
+    for later in islice(window.after(end), 10000):
+        more = "::" in later.text and " " not in later.text.partition("[")[0]
+        if not (re.match(r"(?:next|also in) {2,}", later.text) or later.indent > 10 or more):
+            break
+        texts.append(later.text)
+        end = later.end
+    rows: dict[str, list[str]] = {}
+    for text in texts:
+        if row := re.match(_ROW, text):
+            rows[row[1]] = []
+        if rows:
+            rows[next(reversed(rows))].append(row[2] if row else text)
+    crash = _crash(headline.groupdict(), rows, signature)
+    teller = Teller.SUMMARY if headline["summary"] else Teller.REPORT
+    others = [test for test in rows.get("also in", []) if not re.match(r"and \d+ more$", test)]
+    # The summary names only the first few tests.
+    unnamed = int(headline["count"] or 1) - 1 - len(others)
+    also = others + [None if others else crash.test] * unnamed
+    return Sighting(teller, crash, above.start, end, also=also)
+
+
+def _crash(head: dict[str, Any], rows: dict[str, list[str]], signature: re.Match[str]) -> Crash:
+    native = [_native(text) for text in rows.get("native", [])]
+    python = [
+        PythonFrame(frame[2], int(frame[3]) if frame[3] else None, frame[1])
+        for text in rows.get("python", [])
+        if (frame := re.match(r"(\S+) +(.*):(?:(\d{1,9})|\?)(?: +\(repeats\))?$", text))
+    ]
+    by_python = bool(re.match(r"[\w-]+: \S+\.py:", signature[1]))
+    strength: Any = signature[3]
+    return Crash(
+        kind=head["kind"],
+        fatal=head["kind"] != "exception",
+        signal=head["signal"],
+        role=head["role"],
+        test=head["test"],
+        phase="exit" if head["exit"] else "collection" if head["collection"] else head["phase"],
+        message="\n".join(rows.get("message", [])) or None,
+        python_stack=python,
+        native_stack=native,
+        native_module=native[0].module if native else None,
+        cause=" ".join(rows.get("cause", [])),
+        advice=rows.get("next", []),
+        signature=signature[1],
+        group=signature[2],
+        strength=strength,
+        native_key=signature[1] if strength != "weak" and not by_python else None,
+        python_key=signature[1] if strength != "weak" and by_python else None,
+    )
+
+
+def _native(text: str) -> NativeFrame:
+    name, *where = text.removesuffix("  (repeats)").split("  ")
+    if not where:
+        offset = re.search(r"\+(0x[0-9a-f]+)$", name)
+        return NativeFrame(name.partition("+0x")[0], None, int(offset[1], 16) if offset else None)
+    function = name.removesuffix(" (nearest export)")
+    return NativeFrame(where[0], function, None, function == name)

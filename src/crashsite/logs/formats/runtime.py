@@ -1,0 +1,51 @@
+"""The dying messages of C, C++, Rust and GPU runtimes, with the stacks that some add."""
+
+import re
+from itertools import islice
+
+from crashsite.diagnose import GPU_ERRORS
+from crashsite.logs._frames import frame, read_stack
+from crashsite.logs._lines import Line, Window
+from crashsite.logs._progress import place_of
+from crashsite.logs._quoted import is_quoted
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._words import words_at
+from crashsite.model import Evidence, NativeFrame
+
+_GPU = "|".join(GPU_ERRORS)
+_GPU_ABORT = r"Memory access fault by GPU|Segmentation fault from GPU|aborting with error"
+_REPORTED = r"E |\w[\w.]*(?:Error|Exception)\b|FAILED |ERROR |.*\b(?:INFO|DEBUG|WARNING)\b"
+
+
+def read(window: Window, line: Line) -> Sighting | None:
+    words = words_at(window, line)
+    if words is None or words.text.startswith("Fatal Python"):
+        return None
+    lead = words.lead
+    if gpu := not words.final and re.search(_GPU, line.text):
+        lead = line.text[: gpu.start()]
+    if is_quoted(window, line, "" if gpu and "thread: [" in line.text else lead):
+        return None
+    progress = place_of(words.lead.strip())
+    fatal = words.final and (bool(progress) or not re.match(_REPORTED, words.lead))
+    fatal = fatal or bool(re.search(_GPU_ABORT, words.text))
+    evidence = Evidence(fatal=fatal, message=re.sub(r"^E +", "", words.text))
+    end = words.end
+    if words.text.startswith("thread '"):
+        evidence.native_stack = _rust_stack(window, line, end)
+    if gpu and not words.lead:
+        lead = lead if place_of(lead.strip()) else ""
+    return Sighting(Teller.RUNTIME, evidence, line.start, end, lead, noteworthy=bool(gpu))
+
+
+def _rust_stack(window: Window, line: Line, end: int) -> list[NativeFrame]:
+    for later in islice(window.after(line.end, line.writer), 12):
+        if later.text == "stack backtrace:" and later.end <= end:
+            lines = window.after(later.end, line.writer)
+            return read_stack(lines, _rust_frame, later.end, stop="^thread |^note: ")[0]
+    return []
+
+
+def _rust_frame(text: str) -> NativeFrame | None:
+    match = re.match(r"\d+: +(?:0x[0-9a-f]+ - )?(.+)", text)
+    return frame(None, match[1]) if match else None

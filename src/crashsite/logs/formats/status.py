@@ -1,0 +1,86 @@
+"""Exit statuses, as shells, launchers and CI services report them."""
+
+import re
+
+from crashsite.logs._lines import Line, Window
+from crashsite.logs._progress import place_of
+from crashsite.logs._quoted import is_quoted
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._signals import (
+    CODE,
+    DESCRIPTION,
+    SIGNAL,
+    from_signal,
+    from_status,
+    signal_named,
+)
+
+_NAME = rf"(?P<signal>{DESCRIPTION})(?:: \d+)?"
+_CORE = r" *\((?:core dumped|[^()]*(?:dump|core)[^()]*)\)"
+_SHELL = (
+    rf"(?<!\S)(?:\S+: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?{_NAME}(?: +(?P<command>.*))?$",
+    rf"(?:zsh|fish): {_NAME}(?: +(?P<command>.*))?$",
+    rf"{_NAME}{_CORE}(?: +(?P<command>\S.*))?$",
+    rf"(?=[A-Z])(?P<bare>){_NAME}(?: {{2,}}(?P<command>[^\s\[].*))?$",
+)
+_FINAL = (
+    rf"(?:Error: )?Process completed with exit code (?P<code>{CODE})",
+    rf"(?:Bash|Cmd\.exe|PowerShell|Script) (?:exited|failed) with (?:exit )?code:? '?(?P<code>{CODE})",
+    rf"ERROR: (?:Job failed: .*exit (?:code|status)|script returned exit code) (?P<code>{CODE})",
+    rf"Exited with code exit status (?P<code>{CODE})",
+    rf"The command .* exited with (?:status )?(?P<code>{CODE})",
+    rf"[\w.-]+: exit (?P<code>{CODE}) \([\d.]+ seconds\)",  # tox
+)
+_WRAPPERS = (
+    rf"g?make(?:\[\d+\])?: \*\*\* \[.*\] (?:Error (?P<code>{CODE})|{_NAME})",
+    r"(?i:(?:killed|terminated|interrupted|crashed|died|exited|exiting|failed|aborted|stopped)"
+    r"(?: \w+)? (?:by|with|on|due to|from)|received|caught|got|uncaught target|fatal)"
+    rf"(?i: (?:fatal |the )?signal:? ?| <Signals\.| )(?P<signal>(?<! ){SIGNAL}|(?<=nal ){SIGNAL}|(?<=: ){SIGNAL}|SIG[A-Z]+)",
+    r"Signal (?P<signal>\d+) \(SIG\w+\) received by PID|EXIT STRING: .*\(signal (?P<number>\d+)\)",
+    r"code=(?:dumped|killed), status=(?P<signal>\d+)/|\(signal: (?P<number>\d+), SIG",
+    r"(?:(?i:\bexit[ _]?(?:code|status|value)|\breturn[ _]?code|\bexited with(?: \w+)??(?: code| status)?)"
+    rf"|\bexit(?==-))(?: of| was| is)?[\s:=('\"]*(?P<code>{CODE})",
+    r"^(?P<code>-107374\d{4}|322122\d{4})$",
+)
+_HELPERS = r"(?:\(core dumped\) +)?(?:\S*/)?(?:Xvfb|sleep|tail|watch|nohup|\w*-server|ssh-agent)\b"
+_SERVICE = r"[\w.-]+[-_]\d+ exited with code 137"
+"""docker compose kills the services that are left when the tests have ended."""
+
+
+def read(window: Window, line: Line) -> Sighting | None:
+    for teller, patterns in ((Teller.SHELL, _SHELL), (Teller.WRAPPER, _FINAL + _WRAPPERS)):
+        for pattern in patterns:
+            if match := re.search(pattern, line.text):
+                if sighting := _sighting(window, line, match, teller):
+                    sighting.final = pattern in _FINAL
+                    return sighting
+                if "bare" not in match.groupdict():
+                    return None
+    return None
+
+
+def _sighting(window: Window, line: Line, match: re.Match[str], teller: Teller) -> Sighting | None:
+    parts, lead = match.groupdict(), line.text[: match.start()]
+    if parts.get("code"):
+        evidence = from_status(parts["code"])
+    else:
+        evidence = from_signal(signal_named(parts.get("signal") or parts.get("number") or ""))
+    if not (evidence.signal or evidence.exit_code) or re.match(_SERVICE, line.text):
+        return None
+    if evidence.signal == "SIGKILL" and re.match(_HELPERS, parts.get("command") or ""):
+        return None
+    if "bare" in parts and not _ends_output(lead, parts["signal"]):
+        return None
+    if is_quoted(window, line, lead):
+        return None
+    return Sighting(teller, evidence, line.start, line.end, lead)
+
+
+def _ends_output(lead: str, word: str) -> bool:
+    """Whether a shell can have put this word after `lead`, a line that the process left open."""
+    if word in ("Abort", "Terminated"):
+        return False
+    place = place_of(lead.strip())
+    if not lead or (place and place.state in ("running", "between", "collecting")):
+        return True
+    return lead.endswith(("]", "...", "... ")) or (lead[-1] not in " (_=" and " " in word)

@@ -1,0 +1,80 @@
+"""pytest-timeout's stacks and failures, and the time limits of CI services."""
+
+import re
+from itertools import islice
+
+from crashsite.logs._lines import Line, Window
+from crashsite.logs._progress import failure_before, place_of
+from crashsite.logs._quoted import is_quoted
+from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._traceback import FRAME
+from crashsite.logs.formats.faulthandler import test_thread
+from crashsite.model import Evidence, PythonFrame
+
+_RULE = r"\+{3,} Timeout \+{3,}$"
+_FAILED = r"(?:E +)?Failed: Timeout \(?>(\d+(?:\.\d+)?)s"
+_JOB = (
+    r"(?:Error: )?The (?:job|action) .*(?:exceeded the maximum (?:execution )?time|has timed out"
+    r"|ran longer than the maximum time)|ERROR: Job failed: execution took longer than"
+    r"|Build timed out \(after|Too long with no output \(exceeded"
+)
+
+
+def read(window: Window, line: Line) -> Sighting | None:
+    if rule := re.search(_RULE, line.text):
+        return _stacks(window, line, line.text[: rule.start()])
+    if (failed := re.match(_FAILED, line.text)) and not is_quoted(window, line, ""):
+        # The signal method only fails the test.
+        evidence = Evidence(fatal=False, stated_kind="timeout", timeout=float(failed[1]))
+        evidence.python_stack = _failure_frames(window, line)
+        return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+    if re.match(_JOB, line.text) and not is_quoted(window, line, ""):
+        evidence = Evidence(stated_kind="timeout", message=line.text)
+        return Sighting(Teller.WRAPPER, evidence, line.start, line.end)
+    return None
+
+
+def _stacks(window: Window, line: Line, lead: str) -> Sighting | None:
+    threads: list[list[PythonFrame]] = []
+    main: list[PythonFrame] = []
+    end = line.end
+    for later in islice(window.after(end, line.writer), 10000):
+        if re.search(_RULE, later.text):
+            end = later.end
+            break
+        if re.match(r"~+ Stack of ", later.text):
+            threads.append([])
+            main = threads[-1] if " MainThread " in later.text else main
+        elif threads and (frame := FRAME.search(later.text)):
+            threads[-1].append(PythonFrame(frame[1], int(frame[2]), frame[3]))
+            end = later.end
+        elif threads and re.match(r"={3}|Error: Process|Process completed", later.text):
+            break
+    if not threads or is_quoted(window, line, ""):
+        return None
+    stack = test_thread([frames[::-1] for frames in [*threads, main] if frames])
+    # The signal method prints the other threads only, and the test run goes on.
+    after = next(window.after(end), None)
+    place = after and place_of(after.text)
+    goes_on = not main and bool(place and place.state != "outside")
+    if goes_on:
+        return Sighting(Teller.PYTHON, Evidence(fatal=False), line.start, end, lead, outlived=True)
+    evidence = Evidence(stated_kind="timeout", python_stack=stack)
+    return Sighting(Teller.PYTHON, evidence, line.start, end, lead)
+
+
+def _failure_frames(window: Window, line: Line) -> list[PythonFrame]:
+    """The frames of a failure report in pytest's long, short or native style."""
+    start, header = failure_before(window, line.start)
+    frames, function = [], "?"
+    for earlier in islice(window.after(start), 2000 if header else 0):
+        if defined := re.match(r"(?:async )?def (\w+)\(", earlier.text):
+            function = defined[1] if function == "?" else function
+        elif at := FRAME.match(earlier.text) or re.match(
+            r"(\S+\.py):(\d{1,9}):(?: in (\S+)| Failed|)$", earlier.text
+        ):
+            frames.append(PythonFrame(at[1], int(at[2]), at[3] or function))
+            function = "?"
+        if earlier.start > line.start and not earlier.text.startswith("E"):
+            break
+    return [frame for frame in frames[::-1] if not frame.file.endswith("pytest_timeout.py")]
