@@ -23,11 +23,12 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     from crashsite import render
     from crashsite.config import load_knowledge
     from crashsite.logs import read_logs
-    from crashsite.model import Findings
+    from crashsite.model import Environment, Findings
     from crashsite.redact import Redactor
 
     knowledge, redactor = load_knowledge(), Redactor()
-    findings, environments = Findings(), []
+    findings = Findings()
+    environments: list[Environment] = []
     for file in files:
         name = "standard input" if file == "-" else file
         for log in read_logs(sys.stdin.buffer if file == "-" else file, name, knowledge):

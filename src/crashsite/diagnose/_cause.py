@@ -65,6 +65,8 @@ def explain(
         cause += f" (0x{evidence.exit_code:08X}, {name})"
     if said:
         cause += f": {said}"
+    elif evidence.log and not (where or evidence.instruction or kind in ("killed", "timeout")):
+        cause += "; the log holds no stack"
     return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule)
 
 
@@ -107,7 +109,7 @@ def _where(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) 
     innermost, culprit = blamed.innermost, blamed.culprit
     if kind == "stack-overflow" and blamed.cycle:
         return f" in a recursion through {_describe(blamed.cycle[0])}"
-    if innermost and culprit:
+    if innermost and culprit and (culprit != innermost or name_of(culprit)):
         caller = f", called from {_describe(culprit)}" if culprit != innermost else ""
         return f" in {_describe(innermost)}{caller}"
     places = [_describe(innermost)] if innermost else []
@@ -127,6 +129,10 @@ def _describe(frame: NativeFrame) -> str:
 def _advice(evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None) -> list[str]:
     is_node = evidence.test is not None and ".py" in evidence.test
     rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else "COMMAND"
+    file, _, name = (evidence.test or "").partition("::")
+    if is_node and evidence.log and name.isidentifier():
+        # A stack shows the test's function, but not its class.
+        rerun = f"python -m pytest {shlex.quote(file)} -k {name}"
     known = rule is not None and rule.certain
     advice = list(rule.advice) if rule else []
     if rule and not known:

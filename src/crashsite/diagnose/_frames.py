@@ -52,7 +52,10 @@ def is_system(frame: NativeFrame, knowledge: Knowledge) -> bool:
     return (
         _starts(knowledge.system_modules, frame.module)
         or _starts(knowledge.system_functions, name_of(frame))
-        or (frame.module is None and _holds(knowledge.system_sources, frame.file))
+        or (
+            frame.module is None
+            and any(_holds(knowledge.system_sources, x) for x in (frame.file, frame.function))
+        )
     )
 
 

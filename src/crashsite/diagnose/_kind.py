@@ -16,6 +16,8 @@ def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
         kind = "abort"  # A log can end with the last words, which runtimes follow with abort().
     else:
         kind = knowledge.exit_codes.get(evidence.exit_code or 0, "abnormal-exit")
+    if kind == "segfault" and "Sanitizer: stack-overflow" in (evidence.message or ""):
+        return "stack-overflow"
     if kind not in ("abort", "abnormal-exit"):
         return kind
 

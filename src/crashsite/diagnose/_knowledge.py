@@ -43,7 +43,7 @@ BUILT_IN = Knowledge(
         r"(?:libc|libm|libdl|librt|libpthread|libutil)(?:-[\d.]+)?\.so",
         r"ld-|libc\.musl-|linux-vdso|\[vdso\]",
         r"lib(?:stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind)[.-]",
-        r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault",
+        r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault|libucs\.",
         r"libsystem_|libSystem\.|(?:lib)?dyld(?:\.dylib)?$|libobjc\.|libdispatch\.",
         r"(?:CoreFoundation|Foundation|AppKit|HIToolbox)$",
         r"(?i)(?:ntdll|kernel32|kernelbase|ucrtbased?|msvcrt|(?:vcruntime|msvc[pr])\d+\w*|win32u"
@@ -55,11 +55,15 @@ BUILT_IN = Knowledge(
         r"__cxa_(?:throw|rethrow|call_terminate|call_unexpected|pure_virtual)|__gxx_personality",
         r"std::terminate$|__cxxabiv1::|__gnu_cxx::__verbose_terminate|_Unwind_",
         r"__GI_|__libc_|_?_?pthread_kill|__interceptor_|__(?:a|t|ub)san(?:_|::)|__sanitizer",
+        r"(?:__rustc::)?rust_begin_unwind$|(?:std|core)::(?:panicking|sys::backtrace)::",
+        r"<?(?:std::sys::backtrace|core::fmt)::",
         r"gsignal$|malloc_printerr$|_int_(?:free|malloc|realloc)|__(?:mem|str)\w+_(?:avx|sse|evex)",
     ),
     system_sources=(
         r"(?:^|/)(?:sysdeps|nptl|libsupc\+\+|libsanitizer|compiler-rt|glibc[^/]*|libgcc)/",
         r"^(?:\./\w+/)?(?:abort|malloc|assert|raise|exit|pthread_\w+|dl-\w+)\.c$",
+        r"^\./(?:elf|libio|malloc|stdio-common|stdlib|string|debug|dlfcn|misc|assert|posix)/",
+        r"^_(?:_(?!py|clang|rust)[a-z]|IO_|dl_|start$)",
     ),
     interpreter_modules=(
         r"(?:lib)?python[\d.]*[dmt]*(?:\.so[\d.]*)?$",
@@ -71,8 +75,10 @@ BUILT_IN = Knowledge(
         r"(?i)(?:^|::|_)(?:abort|fatal|panic|die)(?:_internal|_?error\w*|_fmt)?$",
         r"(?i)(?:assert(?:ion)?|check)_?fail|(?:^|::)(?:__throw_|throw_exception)",
         r"^(?:std|core)::(?:panicking|panic|sys|process|rt|alloc|result|option|slice::index)::",
+        r"^<.* as core::slice::index::",
         r"^(?:__rustc::)?_*rust_(?:panic|begin_unwind|start_panic|abort|oom|alloc_error)",
         r"^alloc::(?:alloc|raw_vec)::|^__clang_call_terminate$|^qt_(?:message|assert)|^qAbort",
+        r"^(?:core|alloc)::|^<(?:usize|\[|(?:std|core|alloc)::)",
         r"LogMessage|^c10::(?:Error|detail::torch)|^os__exit|^os_kill|^signal_raise_signal",
     ),
     python_noise=(

@@ -1,6 +1,7 @@
 """Causes that are known by their evidence. The first that applies is given."""
 
 from crashsite.diagnose._schema import KnownCause
+from crashsite.model import Kind
 
 _OPENMP = (
     "List the copies: python -m threadpoolctl -i numpy MODULE",
@@ -14,7 +15,7 @@ _FLOAT32 = ("Use float32 on this device, or skip the test where the device lacks
 _GIL = ("See whether it goes away with the GIL: PYTHON_GIL=1 {rerun}",)
 _MEMORY = ("Use less memory or fewer parallel workers, or raise the memory limit.",)
 _FORKED = r"multiprocessing/popen_fork\.py:_launch$"
-_FAULTS = ("segfault", "bus-error", "abort", "heap-corruption")
+_FAULTS: tuple[Kind, ...] = ("segfault", "bus-error", "abort", "heap-corruption")
 
 CAUSES = (
     KnownCause(
@@ -59,7 +60,7 @@ CAUSES = (
     ),
     KnownCause(
         message=r"no Qt platform plugin could be initialized|not find or load the Qt platform",
-        cause="Qt could not start its platform plugin: there is no display, or a library is missing",
+        cause="Qt could not start its platform plugin: a display or a library is missing",
         advice=(
             "Run without a display: QT_QPA_PLATFORM=offscreen {rerun}",
             "See what is missing: QT_DEBUG_PLUGINS=1 {rerun}",
@@ -172,7 +173,7 @@ CAUSES = (
         kinds=(*_FAULTS, "timeout"),
         python_frame=_FORKED,
         certain=False,
-        cause="This is a forked child, and its parent's threads, locks and GPU do not survive a fork",
+        cause="This is a forked child; its parent's threads, locks and GPU do not survive a fork",
         advice=_SPAWN,
     ),
     KnownCause(

@@ -50,7 +50,7 @@ class Knowledge(Struct, kw_only=True, frozen=True):
     system_functions: tuple[str, ...]
     """The same, where it is linked statically into another module."""
     system_sources: tuple[str, ...]
-    """The same, where a debugger gives a source file in place of the module."""
+    """The same, as the source file or function of a frame that names no module."""
     interpreter_modules: tuple[str, ...]
     """CPython and the glue through which it calls native code."""
     interpreter_sources: tuple[str, ...]

@@ -28,7 +28,7 @@ _WAITS = re.compile(
     r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
 )
 """The standard library's ways to wait, in which all hangs look alike."""
-_VARIABLE = re.compile(r"0x[0-9a-fA-F]+|\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
+_VARIABLE = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z\d])\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
 
 
 class Keys(NamedTuple):
@@ -62,6 +62,8 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
     code = evidence.exit_code
     status = None if code is None else knowledge.exit_code_names.get(code, f"status {code}")
     how = said or evidence.signal or status or "no details"
+    if blamed.innermost and blamed.innermost.module and kind not in _STACK_IS_CHANCE:
+        how += f" from {_module(blamed.innermost)}"
     place = evidence.test or evidence.phase
     return Keys(f"{kind}: {how}" + (f" in {place}" if place else ""), "weak", None, None)
 
@@ -96,10 +98,14 @@ def _native_labels(
     return [label for frame in frames if (label := _label(frame))]
 
 
+def _module(frame: NativeFrame) -> str:
+    module = _MODULE_TAIL.sub("", frame.module or "", count=1)
+    return re.sub(r"^(?:lib)?python[\d.]*[dmt]*$", "python", module)
+
+
 def _label(frame: NativeFrame) -> str | None:
     """The frame in a form that holds across load addresses, Python versions and wheel builds."""
-    module = _MODULE_TAIL.sub("", frame.module or "", count=1)
-    module = re.sub(r"^(?:lib)?python[\d.]*[dmt]*$", "python", module)
+    module = _module(frame)
     if name := name_of(frame):
         while (shorter := _TEMPLATE.sub("", name)) != name:
             name = shorter

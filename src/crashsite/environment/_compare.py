@@ -12,8 +12,9 @@ _INSTRUCTIONS = (
 )
 """CPU features that compiled code uses. The rest concern the kernel."""
 _CODE_GENERATION = (
-    r"(?i)compiler|flags|build_type|toolset|generator$|arch|\b(?:CC|CONFIG_ARGS)$|debug build|used to"
-    r"|(?:GCC|Clang|runtime|cuDNN) version|capability|^USE_|BLAS|MKL|OPENMP|AVX|SSE|NEON|SANITIZ"
+    r"(?i)compiler|flags|build_type|toolset|generator$|arch|\b(?:CC|CONFIG_ARGS)$|debug build"
+    r"|used to|(?:GCC|Clang|runtime|cuDNN) version|capability|^USE_"
+    r"|BLAS|MKL|OPENMP|AVX|SSE|NEON|SANITIZ"
 )
 _SYSTEMS = {"linux": "linux|ubuntu|debian|centos", "win32": "windows", "darwin": "darwin|macos"}
 _AREAS = ("native package", "cpu", "gpu", "build", "python", "variable", "package", "other")

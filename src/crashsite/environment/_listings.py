@@ -96,7 +96,8 @@ _LINES: tuple[tuple[str, Setter], ...] = (
     (r"(?:Nvidia driver version:|.*NVIDIA-SMI .*Driver Version:) (\d[\d.]*)", _set("gpu_driver")),
     (r"\* (?:intel-opencl-icd:\s+)?(\d+\.\d+\.\d+\.\d+\S*)", _set("gpu_driver")),
     (
-        r"(?:GPU models and configuration: (?:GPU \d+: )?(?!No |Could)|GPU \d+: )(.+?)(?: \(UUID.*)?$",
+        r"(?:GPU models and configuration: (?:GPU \d+: )?(?!No |Could)|GPU \d+: )"
+        r"(.+?)(?: \(UUID.*)?$",
         lambda found, match: found.gpus.append(match[1]),
     ),
     (
@@ -104,7 +105,7 @@ _LINES: tuple[tuple[str, Setter], ...] = (
         lambda found, match: found.gpus.append(match[1]),
     ),
     (r".*_XpuDeviceProperties\(name='([^']+)'", _intel_gpu),
-    (r"(?:Py(T)orch) version: (\d\S*)", lambda found, m: found.packages.update(torch=m[2])),
+    (r"PyTorch version: (\d\S*)", lambda found, match: found.packages.update(torch=match[1])),
     (_TORCH_BUILD, _build),
     (r"([\w.+-]+):(BOOL|STRING|FILEPATH|PATH|INTERNAL|STATIC|UNINITIALIZED)=(.*)", _cmake),
     (rf"(?:\[pip3?\] |\+ )?({_NAME})(?:\[.*?\])? ?===? ?({_VERSION})(?:$|[ ;])", _package),

@@ -34,10 +34,12 @@ class Dump(NamedTuple):
 def read_dump(lines: Iterable[Line]) -> Dump:
     current: list[PythonFrame] | None = None
     threads: list[list[PythonFrame]] = []
-    end, stray = None, 0
+    end, stray, mixed = None, 0, False
     for line in lines:
-        if frame := _FRAME.search(line.text):
-            if threads:
+        if line.text.count("File ") > 1 or line.text.count('", line ') > 1:
+            mixed = True  # Two processes write at once: no later frame can be believed.
+        elif frame := _FRAME.search(line.text):
+            if threads and not mixed:
                 number = int(frame[2]) if frame[2].isdigit() else None
                 threads[-1].append(PythonFrame(frame[1], number, frame[3]))
         elif header := THREAD.search(line.text):

@@ -9,6 +9,8 @@ from crashsite.logs._lines import Line
 from crashsite.model import NativeFrame
 
 MOST_FRAMES = 256
+OVERFLOWN = 5000
+"""Only a runaway recursion has this many frames."""
 _NEAR = 512
 """Further than this from the nearest export, an address is likely in a function that has none."""
 _NAMELESS = re.compile(r"\?+$|<?\(?unknown|<null>|___lldb_unnamed|0x[0-9a-fA-F]+$|<redacted>")

@@ -2,7 +2,7 @@
 
 from crashsite.diagnose import BUILT_IN
 from crashsite.logs._progress import Place
-from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._sighting import STATUS, Sighting, Teller
 from crashsite.logs._words import join_words
 from crashsite.model import Evidence, NativeFrame
 
@@ -34,40 +34,48 @@ class Incident:
         self.tellers = {first.teller}
         self.noteworthy = first.noteworthy
         self.outlived = first.outlived
-        self.crashed_while = False
-        """Whether xdist has named its test."""
 
     @property
     def concluded(self) -> bool:
         """Whether someone outside has seen the process end."""
-        return not self.tellers.isdisjoint(
-            (Teller.SHELL, Teller.WRAPPER, Teller.PARENT, Teller.XDIST)
-        )
+        return not self.tellers.isdisjoint((*STATUS, Teller.XDIST))
+
+    @property
+    def reported(self) -> bool:
+        return self.evidence.fatal or self.noteworthy
 
     def agrees(self, later: Evidence) -> bool:
         """Whether both can be the same end of one process."""
-        own = self.evidence
+        own, ours, theirs = self.evidence, manner(self.evidence), manner(later)
+        if theirs in (None, ours) or own.stated_kind == "timeout":
+            return True
         if not own.fatal:
-            # Only its own kind of death confirms a panic, or an exception that can be handled.
+            # Only an abort confirms a panic, or a C++ exception on Windows.
             if own.exit_code:
-                return later.exit_code == own.exit_code or manner(later) in (None, manner(own))
-            return manner(later) in (None, manner(own) or "abort") or not own.message
-        if manner(own) is None or manner(later) in (None, manner(own)):
-            return not (own.message and manner(later) == "killed" and not self.concluded)
+                return theirs == "abort" and own.exit_code == 0xE06D7363
+            return (ours is None and theirs == "abort") or not own.message
+        if ours is None:
+            return not (own.message and theirs == "killed" and not self.concluded)
         # A sanitizer aborts on any fault, and Git Bash turns Windows codes into signals.
         return "Sanitizer" in (own.message or "") or bool(own.exit_code and later.signal)
 
     def absorb(self, sighting: Sighting, moves: int) -> None:
         own, new = self.evidence, sighting.evidence
-        if new.fatal and not own.fatal and own.stated_kind == "exception":
-            own.stated_kind = None
+        if own.fatal != new.fatal and "exception" in (own.stated_kind, new.stated_kind):
+            # An exception ended the child: it is the message of that death.
+            own.stated_kind = new.stated_kind = None
+            own.exit_code = own.exit_code or (None if own.signal or new.signal else 1)
+        if own.fatal and new.stated_kind == "timeout" and manner(own):
+            return
         for name in _FIRST_WINS:
             if getattr(own, name) in (None, []) or getattr(own, name) is False:
                 setattr(own, name, getattr(new, name))
-        if new.fatal and not (own.signal or own.exit_code):
-            if "Sanitizer" not in (own.message or "") or new.signal == "SIGABRT":
-                own.signal, own.exit_code = new.signal, new.exit_code
-        if new.message and not self.concluded and "Sanitizer" not in (own.message or ""):
+        sanitized = "Sanitizer" in (own.message or "")
+        # The status that follows a death says less than its cause, unless it names a fault.
+        told = own.signal or own.exit_code or own.stated_kind or sanitized
+        if new.fatal and not told and (manner(new) or not own.fatal):
+            own.signal, own.exit_code = new.signal, new.exit_code
+        if new.message and not self.concluded and not sanitized:
             own.message = join_words(own.message, new.message)
         own.message = own.message or (new.message if new.stated_kind != "timeout" else None)
         # Where an exception was thrown, or a panic began, says more than what then aborted.

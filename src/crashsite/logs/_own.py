@@ -6,7 +6,7 @@ import msgspec
 
 from crashsite.logs._incident import manner
 from crashsite.logs._progress import function_of
-from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._sighting import OWN, Sighting
 from crashsite.model import Crash, Evidence
 
 
@@ -15,7 +15,7 @@ def diagnosed(sightings: list[Sighting]) -> list[Evidence]:
     crashes: list[tuple[int, Evidence]] = []
     told: Counter[tuple[str, str | None]] = Counter()
     groups: Counter[str] = Counter()
-    for teller in (Teller.RECORD, Teller.REPORT, Teller.SUMMARY):
+    for teller in OWN:
         again, again_in_group = told.copy(), groups.copy()
         for sighting in sightings:
             crash = sighting.evidence

@@ -5,7 +5,8 @@ from itertools import takewhile
 
 from crashsite.diagnose import BUILT_IN, is_python_noise
 from crashsite.logs._lines import Window
-from crashsite.logs._progress import NODE_ID, Place, function_of
+from crashsite.logs._progress import NODE_ID, REPORTING, Place, function_of
+from crashsite.logs._sighting import Sighting
 from crashsite.model import Evidence, Phase, PythonFrame
 
 _PHASES: dict[str, Phase] = {
@@ -50,12 +51,16 @@ def test_frame(stack: list[PythonFrame]) -> PythonFrame | None:
     return None
 
 
-def settle(evidence: Evidence, place: Place, window: Window, offset: int) -> None:
+def settle(sighting: Sighting, place: Place, window: Window) -> None:
     """Fill in the `test`, `phase` and `role` that the log supports."""
-    stack = evidence.python_stack
-    if place.state == "captured" or has_frame(stack, r"multiprocessing[\\/]process\.py"):
+    evidence, offset = sighting.evidence, sighting.start
+    stack = sighting.test_stack or evidence.python_stack
+    forked = has_frame(stack, r"multiprocessing[\\/]process\.py")
+    if evidence.fatal and (
+        place.state == "captured" or forked or (place.state == "failure" and place.test)
+    ):
         evidence.role = evidence.role or "child"
-    if place.state in ("failure", "captured") and place.test:
+    if place.state in REPORTING and place.test:
         evidence.test = _full_id(place.test, window, offset)
         evidence.phase = place.phase
         return

@@ -21,6 +21,7 @@ class Place(NamedTuple):
 
 
 OUTSIDE = Place("outside")
+REPORTING: tuple[State, ...] = ("failure", "captured")
 FAILURE_HEADER = re.compile(r"_+ (?:ERROR (?:at (setup|teardown) of|collecting) )?([^_ ].*?) _+$")
 CAPTURED = re.compile(r"-+ Captured \w+(?: (setup|call|teardown))? -+$")
 _FILE = r"[^\s:\"']+\.(?:py|pyx|rst|md|ipynb|ya?ml|txt)"
@@ -98,9 +99,10 @@ def place_before(window: Window, start: int, floor: int, lead: str, known: Place
         return _named_far_back(window, start, floor)
     if place.state == "captured":
         header = next((p for p in earlier if p.state == "failure"), None)
-        if header is None and known.state not in ("failure", "captured"):
+        if header is None and known.state not in REPORTING:
             header = failure_before(window, start)[1]
-        return place._replace(test=(header or known).test)
+        header = header or known
+        return place._replace(test=header.test, phase=place.phase or header.phase)
     if place.state == "between" and not place.test:
         # With -s, the outcome stands on a line of its own.
         named = next(earlier, known)

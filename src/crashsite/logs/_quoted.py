@@ -1,37 +1,50 @@
 """Tell what a process said from text that only holds the same words."""
 
 import re
-from itertools import islice
+from itertools import islice, takewhile
 
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._progress import FAILURE_HEADER, place_of
 
-_QUOTING_LEAD = re.compile(
-    r"^(?:\$|\++|#+|//|>>>|\.\.\.|[-*\u2022]|>) |^E +(?:[-+?] |assert |AssertionError: assert )"
+_QUOTING_LEAD = (
+    r"^(?:\$|\++|#+|//|>>>|\.\.\.|[-*\u2022]|>) |^E +[-+?] |^(?:FAILED|ERROR) \S+\.py"
     r"|^(?:[*|\\/] )*[0-9a-f]{7,40} |HEAD is now at|^(?:Merge|Revert|Subject:|Commit message)"
-    r"|\b(?:SKIPPED|XFAIL|XPASS|skipped|reason[:=]|Warning: )|^(?:echo|grep|assert|if|raise) "
-    r"|::[^\s\[]+\[[^\]]*$|^(?:fix|feat|chore|test|docs|ci|bug)(?:\(.*\))?: |^\w+ += "
+    r"|\b(?:SKIPPED|XFAIL|XPASS|skipped|reason[:=])|Warning: |^(?:echo|grep|assert|if|raise) "
+    r"|\w\[[^\]]*$|^(?:fix|feat|chore|test|docs|ci|bug)(?:\(.*\))?: |^\w+ += "
     r"|commands\w*\[\d+\]> |^\[command\]|\bRUN |^(?:##\[group\])?Run "
     r"|(?i:\b(?:fix(?:e[sd])?|avoid|prevent|expect(?:s|ed|ing)?|should|would|may|might|if|e\.g\.)\s)"
 )
-_APOSTROPHE = re.compile(r"(?<=\w)'(?=\w)")
-_SOURCE = re.compile(r"(?:async )?def \w+\(")
-_RULE = re.compile(r"-{3,} .* -{3,}$|={3,} .* ={3,}$")
+_RESULT = r"(?:PASSED|SKIPPED|XFAIL|XPASS)(?: \(.*\))?(?: +\[ *\d+%\])?$|\.\.\. ok$|\) +\[ *\d+%\]$"
+_COMPARISON = r"E +(?:(?:AssertionError: )?assert |.*(?:did not match|differ| != |not found in))"
+_RULE = r"-{3,} .* -{3,}$|={3,} .* ={3,}$"
 _STEP_SCRIPT = 32768
 
 
 def is_quoted(window: Window, line: Line, lead: str) -> bool:
     """Whether what follows `lead` on this line is a name, a script, source code or prose."""
-    if lead:
-        bare = _APOSTROPHE.sub("", lead)
-        if _QUOTING_LEAD.search(lead) or any(bare.count(mark) % 2 for mark in "\"'`"):
+    if lead := lead.rpartition("%]")[2]:
+        bare = re.sub(r"(?<=\w)'(?=\w)", "", lead)
+        if re.search(_QUOTING_LEAD, lead) or any(bare.count(mark) % 2 for mark in "\"'`"):
             return True
-    return is_echoed(window, line) or _is_listed(window, line)
+    if line.text.startswith("E "):
+        above = islice(window.before(line.start), 100)
+        first = [line, *takewhile(lambda earlier: earlier.text[:2] in ("E", "E "), above)][-1]
+        return bool(re.match(_COMPARISON, first.text))
+    if re.search(_RESULT, line.text[-200:]):
+        return True
+    return (
+        is_echoed(window, line) or _is_listed(window, line) or _is_printed_by_script(window, line)
+    )
 
 
 def is_echoed(window: Window, line: Line) -> bool:
-    """GitHub Actions prints a step's script between `Run` and `shell:`."""
-    shell = window.find("shell: ", line.end, line.end + _STEP_SCRIPT)
+    """GitHub Actions heads a step with `Run`, its script, `shell:` and its variables."""
+    far_back, far_on = line.start - _STEP_SCRIPT, line.end + _STEP_SCRIPT
+    end = window.find("##[endgroup]", line.end, far_on)
+    start = window.find("##[", far_back, line.start, last=True) if end else None
+    if end and start is not None and window.raw(start, start + 13) == b"##[group]Run ":
+        return any(window.find(word, start, end) for word in (" shell: ", "\nshell: ", " with:"))
+    shell = window.find("shell: ", line.end, end or far_on)
     if shell is None or not window.line(shell).text.startswith("shell: "):
         return False
     step = window.find("Run ", line.end, shell)
@@ -39,13 +52,18 @@ def is_echoed(window: Window, line: Line) -> bool:
         if window.line(step).text.startswith(("Run ", "##[group]Run ")):
             return False
         step = window.find("Run ", step + 4, shell)
-    return window.find("##[endgroup]", line.end, shell) is None
+    return True
+
+
+def _is_printed_by_script(window: Window, line: Line) -> bool:
+    above = next(window.before(line.start, line.start - 1024), line).text
+    return above.startswith(("+ echo", "++ echo", "$ echo")) and line.text in above
 
 
 def _is_listed(window: Window, line: Line) -> bool:
     """In the source of a failed test, or in the body of a commit message."""
     near = line.start - 16384
-    if window.find("Date: ", near, line.start) is not None and line.indent >= 4:
+    if line.indent >= 4 and window.find("Date: ", near, line.start) is not None:
         outer = (x for x in islice(window.before(line.start), 60) if x.indent < 4)
         if next(outer, line).text.startswith("Date: "):
             return True
@@ -53,9 +71,12 @@ def _is_listed(window: Window, line: Line) -> bool:
         return False
     in_function = False
     for earlier in islice(window.before(line.start, near), 150):
-        if FAILURE_HEADER.match(earlier.text) or earlier.text.startswith("_ _ _"):
+        text = earlier.text
+        if FAILURE_HEADER.match(text) or text.startswith("_ _ _"):
             return in_function
-        if earlier.text.startswith("E ") or _RULE.match(earlier.text) or place_of(earlier.text):
+        if text.startswith("E ") or re.match(_RULE, text):
             return False
-        in_function = in_function or bool(_SOURCE.match(earlier.text))
+        if earlier.indent < 4 and place_of(text):
+            return False
+        in_function = in_function or bool(re.match(r"(?:async )?def \w+\(", text))
     return False

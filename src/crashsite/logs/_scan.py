@@ -1,30 +1,60 @@
 """Find the few lines of a log that matter, in bounded memory."""
 
-from collections.abc import Iterable, Iterator
-from functools import cache
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from math import ceil
 
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from crashsite.environment import LOG_MARKERS
 from crashsite.logs._lines import Window
-from crashsite.logs.formats import FORMATS
+from crashsite.logs.formats import FOLLOWED_BY, FORMATS
 
-MARKERS = tuple(dict.fromkeys([*(m for each in FORMATS.values() for m in each), *LOG_MARKERS]))
-BEHIND = 1 << 19
-AHEAD = 1 << 20
+MARKERS = sorted({*(marker for each in FORMATS.values() for marker in each), *LOG_MARKERS})
+_BEHIND = 1 << 19
+_AHEAD = 1 << 20
 """How much of the log a reader is sure to see on each side of a marker."""
-_STEP = 1 << 18
-_OVERLAP = max(map(len, MARKERS)) - 1
+_IN_FLIGHT = 3 << 20
+_OVERLAP = 64
+"""Enough for a marker and what has to follow it."""
+_SLICE = 1 << 18
+_GROUP = 32
+"""The search is fastest for up to this many markers, and four times slower for one more."""
 
 
 @cache
-def _searcher() -> BytesAhoCorasick:
+def _searchers() -> list[tuple[BytesAhoCorasick, list[str]]]:
+    size = ceil(len(MARKERS) / ceil(len(MARKERS) / _GROUP))
+    groups = (MARKERS[at : at + size] for at in range(0, len(MARKERS), size))
     # Only the leftmost kinds of match use SIMD.
-    return BytesAhoCorasick([marker.encode() for marker in MARKERS], MatchKind.LeftmostFirst)
+    leftmost = MatchKind.LeftmostLongest
+    return [(BytesAhoCorasick(map(str.encode, group), leftmost), group) for group in groups]
+
+
+@cache
+def _follows(marker: str) -> Callable[[bytes, int], object]:
+    return re.compile(FOLLOWED_BY.get(marker, "").encode()).match
+
+
+def _search(data: bytes, base: int) -> list[int]:
+    found = []
+    for at in range(0, len(data), _SLICE):
+        part = memoryview(data)[at : at + _SLICE + _OVERLAP]
+        for searcher, markers in _searchers():
+            for index, start, end in searcher.find_matches_as_indexes(part):
+                if _follows(markers[index])(data, at + end):
+                    found.append(base + at + start)
+    return sorted(found)
 
 
 class Scan:
-    """Yields each marker's offset while `window` holds what is around it, and at last the end."""
+    """Yields the offsets of markers, each while `window` holds what is around it.
+
+    An offset may come twice. Afterwards `window` holds the log's end.
+    """
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = chunks
@@ -36,19 +66,27 @@ class Scan:
         return self.window.base + len(self._buffer)
 
     def __iter__(self) -> Iterator[int]:
-        done = 0
-        for chunk in self._chunks:
-            self._buffer += chunk
-            if self.end - done > AHEAD + _STEP:
-                yield from self._search(done, done := self.end - AHEAD)
-                if (spent := done - BEHIND - self.window.base) > 0:
-                    del self._buffer[:spent]
-                    self.window.base += spent
-        yield from self._search(done, self.end)
+        pending: deque[tuple[int, Callable[[], list[int]]]] = deque()
+        with ExitStack() as stack:
+            pool = None
+            for chunk in self._chunks:
+                start, tail = self.end, bytes(self._buffer[-_OVERLAP:])
+                self._buffer += chunk
+                pending.append(
+                    (start, partial(_search, tail + chunk[:_OVERLAP], start - len(tail)))
+                )
+                search: Callable[[], list[int]] = partial(_search, chunk, start)
+                if start > _AHEAD:  # The search releases the GIL, so reading goes on meanwhile.
+                    from concurrent.futures import ThreadPoolExecutor
 
-    def _search(self, start: int, end: int) -> Iterator[int]:
-        for at in range(start, end, _STEP):
-            size, first = min(_STEP, end - at), at - self.window.base
-            with memoryview(self._buffer) as view, view[first : first + size + _OVERLAP] as part:
-                hits = _searcher().find_matches_as_indexes(part)
-            yield from (at + offset for _, offset, _ in hits if offset < size)
+                    pool = pool or stack.enter_context(ThreadPoolExecutor(2))
+                    search = pool.submit(search).result
+                pending.append((self.end, search))
+                while pending[0][0] < self.end - _AHEAD - _IN_FLIGHT:
+                    done, search = pending.popleft()
+                    yield from search()
+                    if (spent := done - _BEHIND - self.window.base) > 0:
+                        del self._buffer[:spent]
+                        self.window.base += spent
+            for _, search in pending:
+                yield from search()

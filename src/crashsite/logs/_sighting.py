@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from crashsite.logs._lines import Line, Window
-from crashsite.model import Environment, Evidence
+from crashsite.model import Environment, Evidence, PythonFrame
 
 
 class Teller(Enum):
@@ -35,6 +35,11 @@ class Teller(Enum):
     SUMMARY = auto()
 
 
+DYING = (Teller.RUNTIME, Teller.HANDLER, Teller.PYTHON)
+STATUS = (Teller.SHELL, Teller.WRAPPER, Teller.PARENT)
+OWN = (Teller.RECORD, Teller.REPORT, Teller.SUMMARY)
+
+
 class Sighting(Struct):
     teller: Teller
     evidence: Evidence
@@ -49,6 +54,8 @@ class Sighting(Struct):
     """Whether the process is seen to go on."""
     final: bool = False
     """Whether it is the status of a whole CI step."""
+    test_stack: list[PythonFrame] = []
+    """Of the thread that runs the test, which need not be the one that died."""
     worker: str | None = None
     also: list[str | None] = []
     """The tests of further crashes like this one."""

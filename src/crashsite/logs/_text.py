@@ -2,29 +2,28 @@
 
 import re
 from collections.abc import Iterable
-from itertools import islice
 
 from crashsite import environment
 from crashsite.diagnose import Knowledge
-from crashsite.logs._incidents import Incidents, reported
+from crashsite.logs._incidents import Incidents
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._log import Log
-from crashsite.logs._mentions import mentioned
 from crashsite.logs._own import besides, diagnosed
 from crashsite.logs._progress import place_before
 from crashsite.logs._scan import Scan
-from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs._sighting import OWN, Sighting
 from crashsite.logs.formats import FORMATS, reader
 
-_OWN = (Teller.RECORD, Teller.REPORT, Teller.SUMMARY)
 _LISTINGS = 30
 """How many listings of packages or hardware are read in one log."""
 _LONGEST_REPORT = 1 << 19
 
 
 def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
-    scan, incidents, log = Scan(chunks), Incidents(knowledge), Log(name=name)
-    window, own, done, listings = scan.window, [], 0, 0
+    scan, log = Scan(chunks), Log(name=name)
+    window, incidents = scan.window, Incidents(scan.window, knowledge)
+    own: list[Sighting] = []
+    done = listings = 0
     for offset in scan:
         if offset < done:
             continue
@@ -32,25 +31,25 @@ def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
         done = max(line.end, offset + 1)
         if sighting := _sight(window, line):
             done = max(done, sighting.end)
-            if sighting.teller in _OWN:
+            log.environment = environment.merge(log.environment, sighting.environment)
+            if sighting.teller in OWN:
                 own.append(sighting)
             elif not _is_replayed(window, line):
-                incidents.add(window, sighting, line.writer)
+                incidents.add(sighting, line.writer)
         elif listings < _LISTINGS:
-            if found := environment.listing(line.text, (x.text for x in window.after(line.end))):
-                log.environment = environment.merge(log.environment, found)
-                listings += 1
-    for sighting in own:
-        log.environment = environment.merge(log.environment, sighting.environment)
+            found = environment.listing(line.text, (x.text for x in window.after(line.end)))
+            log.environment = environment.merge(log.environment, found)
+            listings += found is not None
+    incidents.finish()
     crashes = diagnosed(own)
-    log.evidence = crashes + besides(crashes, list(filter(None, map(reported, incidents.all))))
-    if not log.evidence and scan.end < _LONGEST_REPORT:
-        log.evidence = mentioned(window.data)
-        if log.evidence:
-            log.notes.append(
-                "The text only speaks of crashes: it holds no stack, so where they happened is unknown."
-            )
-    log.notes += _notes(window, scan.end, incidents, stopped=not own)
+    log.evidence = crashes + besides(crashes, [i.evidence for i in incidents.all if i.reported])
+    if not (log.evidence or incidents.all) and scan.end < _LONGEST_REPORT:
+        from crashsite.logs._mentions import mentioned
+
+        if mentions := mentioned(window.data):
+            log.evidence = mentions
+            log.notes.append("The text only speaks of crashes: it holds no stack to place them.")
+    log.notes += _survived(incidents) + ([] if own else _stopped(window, scan.end, incidents))
     return log
 
 
@@ -74,27 +73,23 @@ def _is_replayed(window: Window, line: Line) -> bool:
     return at is not None and bool(re.search(rb"#\d+$", window.raw(at - 6, at)))
 
 
-def _notes(window: Window, end: int, incidents: Incidents, *, stopped: bool) -> list[str]:
+def _survived(incidents: Incidents) -> list[str]:
     notes = []
-    outlived = [incident.evidence for incident in incidents.all if not reported(incident)]
+    outlived = [incident.evidence for incident in incidents.all if not incident.reported]
     if handled := sorted({f"0x{e.exit_code:08X}" for e in outlived if e.exit_code}):
         notes.append(f"No process is seen to die of Windows exception {', '.join(handled)}.")
     if any(evidence.stated_kind == "timeout" for evidence in outlived):
         notes.append("Stacks were dumped at a time limit, but the tests went on.")
-    place = place_before(window, end, incidents.floor, "", incidents.place)
-    died = any(reported(i) and i.evidence.fatal and not i.evidence.role for i in incidents.all[-1:])
-    if (
-        stopped
-        and place
-        and not died
-        and place.state in ("collecting", "collected", "running", "between")
-    ):
-        where = place.test or place.file
-        verb = "in" if place.state == "running" else "after"
-        at = f"{verb} {where}" if where else "before the test run ends"
-        last = next(islice(window.before(end), 1), None)
-        why = (
-            "the job was cancelled" if last and "cancel" in last.text else "nothing in it says why"
-        )
-        notes.append(f"The log stops {at}; {why}.")
     return notes
+
+
+def _stopped(window: Window, end: int, incidents: Incidents) -> list[str]:
+    place = place_before(window, end, incidents.floor, "", incidents.place)
+    died = any(i.evidence.fatal and not i.evidence.role for i in incidents.all[-1:])
+    if died or not place or place.state not in ("collecting", "collected", "running", "between"):
+        return []
+    where = place.test or place.file
+    at = f"{'in' if place.state == 'running' else 'after'} {where}" if where else "in mid-run"
+    cancelled = window.find("operation was canceled", end - 65536, end) is not None
+    why = "the job was cancelled" if cancelled else "nothing in it says why"
+    return [f"The log stops {at}; {why}."]

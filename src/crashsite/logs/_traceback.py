@@ -12,14 +12,14 @@ EXCEPTION = re.compile(r"((?:[A-Za-z_][\w<>]*\.)*[A-Z_]\w*|\w+(?:\.\w+)+)(?:: .*
 _HEADER = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 _UNHANDLED = re.compile(r"Exception in thread |Process [^:]+(?::\d+)*:$")
-_TOP_FRAMES = re.compile(
+_TOP_FRAMES = (
     r"(?:threading\.py:_bootstrap_inner|multiprocessing[\\/]process\.py:_bootstrap"
     r"|multiprocessing[\\/]queues\.py:_feed|multiprocessing[\\/](?:spawn|forkserver)\.py:\w+"
     r"|multiprocessing[\\/]resource_sharer\.py:_serve|<frozen runpy>:_run_module_as_main"
     r"|:<module>)$"
 )
 """A traceback that reaches one of these ended its thread or process, or lost its message."""
-_BLAND = re.compile(
+_BLAND = (
     r"(?:[\w.]+\.)?(?:Empty|Full|EOFError|BrokenPipeError|Connection\w*Error|ConnectError"
     r"|\w*Time[dD]?[oO]ut\w*|timeout|Broken(?:Process|Thread)Pool|BrokenBarrierError|URLError"
     r"|RemoteDisconnected|RemoteProtocolError|ServerDisconnectedError|ClientConnectorError"
@@ -59,7 +59,7 @@ def tracebacks(lines: Iterable[Line]) -> Iterator[Traceback]:
             if frame := FRAME.fullmatch(text):
                 frames.append(PythonFrame(frame[1], int(frame[2]), frame[3]))
             elif frames and line.indent <= depth and is_exception(text):
-                top = bool(_TOP_FRAMES.search(f"{frames[0].file}:{frames[0].function}"))
+                top = bool(re.search(_TOP_FRAMES, f"{frames[0].file}:{frames[0].function}"))
                 held, frames = Traceback(frames[::-1], text, announced or top, announced), None
         previous = text
     if held:
@@ -70,17 +70,21 @@ def is_exception(text: str) -> bool:
     return bool(EXCEPTION.match(text))
 
 
-def hidden_in(failure: str, output: Iterable[Line]) -> Evidence | None:
-    bland = bool(_BLAND.match(failure))
+def is_bland(exception: str) -> bool:
+    return bool(re.match(_BLAND, exception))
+
+
+def hidden_by(failure: str, printed: Iterable[Traceback]) -> Evidence | None:
+    bland = is_bland(failure)
     if not bland and not re.match(r"AssertionError|assert |Failed\b|KeyError|IndexError", failure):
         return None
-    for found in tracebacks(output):
+    for found in printed:
         # A failed check can follow from a dead thread, but a script's traceback may be the very
         # thing that the test provoked.
         in_helper = found.announced or found.frames[-1].function == "_feed"
         explains = found.unhandled and (bland or in_helper or _WAITED.search(failure))
         if explains and not found.exception.startswith(("KeyboardInterrupt", "SystemExit")):
-            if found.exception == failure or (bland and _BLAND.match(found.exception)):
+            if found.exception == failure or (bland and is_bland(found.exception)):
                 continue
             return Evidence(
                 fatal=False,
@@ -96,4 +100,4 @@ def hidden_exception(failure: str, output: str) -> Evidence | None:
 
     `failure` is the test's own exception, as "Type: text"; `output` is its standard error.
     """
-    return hidden_in(failure, Window.of(output).after(0))
+    return hidden_by(failure, tracebacks(Window.of(output).after(0)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from crashsite.diagnose import GPU_ERRORS, HEAP_ERRORS
 from crashsite.logs._lines import Line, Window
+from crashsite.logs._traceback import tracebacks
 
 
 class Words(NamedTuple):
@@ -52,6 +53,7 @@ _SAYINGS = (
     _Saying("bytes failed", r"memory allocation of \d+ bytes failed$"),
     _Saying("aborting", r"thread (?:caused non-unwinding panic|panicked while \w+.*)\. aborting"),
     _Saying("fatal runtime", r"fatal runtime error: "),
+    _Saying("runtime error: ", r"\S+:\d+:\d+: runtime error: ", False),
     _Saying("Sanitizer", r"==\d+== ?ERROR: (?!Leak)\w+Sanitizer:? "),
     _Saying(
         "Check failed", rf"(?:{_GLOG}|\[?\S+ \S+ [CF] \d+ \d+\]? \S+ +|F \S+:\d+\] ).*Check failed"
@@ -71,11 +73,13 @@ _SAYINGS = (
     _Saying("GPU", r"Memory access fault by GPU|Segmentation fault from GPU at"),
     _Saying("Abort was", r"Abort was called at \d+ line in file:", more=1, more_if=r"\S+$"),
     _Saying("", HEAP_ERRORS),
-    _Saying("", rf"^.*(?:{'|'.join(GPU_ERRORS)})", False),
+    _Saying("", rf"^.*?(?:{'|'.join(GPU_ERRORS)})", False),
 )
-_HINTS = re.compile(r"\(\): |corrupt|alloc|free|CUDA|cuda|HIP|hip|HSA_|_RESULT_|_PyMem|glibc")
+_HINTS = re.compile(
+    r"\(\): |corrupt|alloc|free|CUDA|cuda|HIP|hip|HSA_|_RESULT_|_PyMem|glibc|fastbin"
+)
 
-_ENDS_MESSAGE = re.compile(
+_ENDS_MESSAGE = (
     r"Fatal Python error|Windows fatal|terminate called|libc\+\+abi|At:$|note: |stack backtrace"
     r"|thread (?:'|caused|panicked)|fatal runtime|Exception raised from|frame #|Traceback \(|```"
     r"|(?:Current thread|Thread \w+|Process \d+|Program \w+|Stack \(|Extension modules)|[=*_-]{3}"
@@ -83,7 +87,7 @@ _ENDS_MESSAGE = re.compile(
     r"|CUDA kernel errors|For debugging consider|Search for `|Compile with `|PASSED|FAILED|\(\w+\) "
     r"|\$ |.*(?:core dumped|exit (?:code|status|-\d))|[\w.-]+@\S+[$#]"
 )
-_PANIC_TRAIL = re.compile(rf"note: |stack backtrace:|\d+: |at \S+:\d+|{_PANIC}")
+_PANIC_TRAIL = rf"note: |stack backtrace:|\d+: |at \S+:\d+|{_PANIC}"
 _EFFECT = re.compile(
     r"terminate called (?:without|recursively)|thread (?:caused|panicked while)|fatal runtime error"
     r"|Abort was called|Unhandled exception caught"
@@ -101,7 +105,12 @@ def words_at(window: Window, line: Line) -> Words | None:
         return None
     lines, end = [line.text[match.start() :]], line.end
     for more in islice(window.after(end, line.writer), saying.more):
-        if _ENDS_MESSAGE.match(more.text) or not re.match(saying.more_if, more.text):
+        if more.text.endswith("(most recent call last):"):  # It quotes a Python exception.
+            lines += (
+                x.exception for x in islice(tracebacks(islice(window.after(more.start), 100)), 1)
+            )
+            break
+        if re.match(_ENDS_MESSAGE, more.text) or not re.match(saying.more_if, more.text):
             break
         if lines[0].startswith("terminate") and len(lines) == 1 and "what()" not in more.text:
             break
@@ -116,7 +125,7 @@ def _end_of_panics(lines: Iterable[Line], end: int) -> int:
     """Panics that follow the first at once are its effects."""
     message_follows = False
     for line in islice(lines, 1000):
-        if not (message_follows or _PANIC_TRAIL.match(line.text)):
+        if not (message_follows or re.match(_PANIC_TRAIL, line.text)):
             break
         message_follows = line.text.startswith("thread '") and line.text.endswith(":")
         end = line.end
@@ -146,7 +155,7 @@ def last_words(text: str) -> str | None:
             related = since <= _RECENT or "device-side assert" in words.text
             message = join_words(message if related else None, words.text)
             final, end, since = words.final, words.end, 0
-        elif not (_ENDS_MESSAGE.match(line.text) or line.text.startswith(("File ", "Binary "))):
+        elif not (re.match(_ENDS_MESSAGE, line.text) or line.text.startswith(("File ", "Binary "))):
             since += 1
     # A process can outlive a panic or a GPU error, so an old one says nothing of its death.
     return message if final or since <= _RECENT else None

@@ -7,36 +7,62 @@ from crashsite.logs._sighting import Reader
 
 FORMATS: dict[str, tuple[str, ...]] = {
     "own": ("-record/1 ", "gnature  "),
-    "faulthandler": ("Fatal ", "fatal ", "Timeout ", "call first"),
-    "timeouts": ("Timeout ", "maximum ", "timed out ", "nger than"),
+    "faulthandler": ("Fatal ", "fatal ", "Timeout ", "ll first)"),
+    "timeouts": ("Timeout ", "ximum ", "med out ", "k longer than"),
     "sanitizer": ("Sanitizer",),
-    "backtrace": ("*** ", "call first", "Abort", "gnal "),
-    "gdb": ("gnal ", "#0  ", "dumped"),
-    "lldb": ("stop reason",),
-    "macos": ("Exception Type", "Crashed:"),
+    "backtrace": ("*** ", "ll first)", "Abort", "gnal"),
+    "gdb": ("gnal", "#0  ", "dumped"),
+    "lldb": ("p reason = ",),
+    "macos": ("n Type:", "Crashed:"),
     "windows": ("Faulting ", "c0000", "C0000", "e06d7363"),
     "kernel": ("gfault at", "traps: ", "Killed", "oom-kill", "oom_kill"),
-    "children": (
-        *("rminat", "crashed w", "gnal ", "gnal:", "exited ", "xit code", "xit status"),
-        *("died ", "urncode", "exitcode"),
-    ),
+    "children": ("rminat", "crashed w", "gnal", "xited ", "xit ", "died ", "urncode", "xitcode"),
     "runtime": (
-        *("rminat", "Abort", "aborting", "Assertion ", "panicked", "Check failed", "(): "),
-        *("corrupt", "*** ", "Fatal ", "fatal ", "OMP: Error", "CUDA error", "HIP error"),
-        *("cudaError", "_ERROR_", "GPU node", "ion fault"),
+        *("rminat", "Abort", "aborting", "Assertion ", "panicked", "k failed", "(): ", "orrupt"),
+        *("*** ", "Fatal ", "fatal ", "OMP: Error", "CUDA error", "HIP error", "cudaError"),
+        *("_ERROR_", "GPU node", "n fault"),
     ),
     "status": (
-        *("ion fault", "Abort", "Bus error", "Illegal ", "Floating p", "Killed", "dumped", "zsh: "),
-        *("xit code", "xit status", "exitcode", "exited ", ": exit ", "xit value", "urn code"),
-        *("urncode", "gnal ", "gnal:", " SIG", "-107374", "322122", "c0000", "C0000", "*** "),
+        *("n fault", "Abort", "us error", "llegal ", "g point e", "Trace/", "Killed", "dumped"),
+        *("zsh: ", "xit ", "xitcode", "xited ", "h code ", "rn code", "urncode", "gnal", " SIG"),
+        *("-107374", "322122", "c0000", "C0000", "*** ", "abort  ", "killed  "),
     ),
-    "failures": ("- Captured ", "ThreadExc"),
+    "failures": ("- Captured ", "ThreadExc", " _feed", " _bootstrap"),
 }
 """A line that holds a marker goes to that format's reader; the first reader that takes it wins.
 
-With those of the environment there can be 64 distinct markers, of four bytes or more: past that,
-the search runs at a fifth of its speed.
+A marker has four bytes or more. The search is fastest if its first four are rare.
 """
+
+_STATUS = r"[\s:='\"(]*(?:-|0x|[1-9])"
+FOLLOWED_BY = {
+    "Fatal ": "Python|glibc",
+    "fatal ": "exception|runtime",
+    "Timeout ": r"[(+>]",
+    "ximum ": "execution|time",
+    "med out ": r"after|\(after",
+    "*** ": r"SIG|Check|Process|error|stack|buffer|Term|\[",
+    "gnal": r"s\.SIG|:? (?:\d|SIG|[A-Z]|\*)",
+    "llegal ": "inst|hard",
+    "Abort": "ed|Handler| trap| was",
+    "dumped": r"\)| core|, status",
+    "rminat": r"e called|ing |ed (?:with|by|abr|due)|edWorker|ed\s*[\r\n]",
+    "xit ": rf"(?:[Cc]ode|[Ss]tatus|value)(?: of| was| is)?{_STATUS}|-\d|codes of|\d+ \(",
+    "xited ": "with|on sig|unexp|prem|due",
+    "xitcode": rf"{_STATUS}|\s*[\r\n]",
+    "urncode": rf"{_STATUS}|\s*[\r\n]",
+    "h code ": _STATUS,
+    "rn code": _STATUS,
+    "died ": "with|or was|from|due",
+    "(): ": "inv|dou|cor|un|mem|mis|sma|lar|too|chu",
+    "orrupt": r"ion \(|ed (?:dou|size)|ion d",
+    "_ERROR_": "ILL|ASS|MIS|LAU|HAR|INVALID_PC|ECC|MEM|EXC|DEVICE_LOST",
+    " SIG": "SEGV|ABRT|BUS|ILL|FPE|KILL|IOT|TRAP",
+    "c0000": r"[0-9a-fA-F]{3}\b",
+    "C0000": r"[0-9a-fA-F]{3}\b",
+    "322122": r"\d{4}\b",
+}
+"""For markers that ordinary text holds too: what must come next, for the line to be read at all."""
 
 
 @cache

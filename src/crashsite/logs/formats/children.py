@@ -13,7 +13,8 @@ _CRASHED = r"worker '(gw\d+)' crashed while running (['\"])(.*)\2"
 _RAISED = r"^(?:E +|(?:FAILED|ERROR) \S.* - )?[\w.]*"
 _CHILDREN = (
     rf"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>{SIGNAL})",
-    rf"{_RAISED}: DataLoader worker \(pid.*\) exited unexpectedly(?: with exit code (?P<code>{CODE}))?",
+    rf"{_RAISED}: DataLoader worker \(pid.*\) exited unexpectedly"
+    rf"(?: with exit code (?P<code>{CODE}))?",
     rf"{_RAISED}BrokenProcessPool: A (?:child )?process .*terminated abruptly",
     rf"{_RAISED}TerminatedWorkerError: ",
     r"^(?:E +)?The exit codes of the workers are \{(?P<signal>SIG[A-Z]+)",
@@ -29,12 +30,13 @@ _CHILDREN = (
 
 def read(window: Window, line: Line) -> Sighting | None:
     if told := re.search(_NODE_DOWN, line.text) or re.search(_CRASHED, line.text):
-        if is_quoted(window, line, re.sub(r"^FAILED .* - ", "", line.text[: told.start()])):
+        if is_quoted(window, line, _lead(told)):
             return None
         evidence = Evidence(role="worker", test=told[3] if told.re.groups > 1 else None)
         return Sighting(Teller.XDIST, evidence, line.start, line.end, worker=told[1])
     match = next(filter(None, (re.search(pattern, line.text) for pattern in _CHILDREN)), None)
-    if not match or is_quoted(window, line, line.text[: match.start()]):
+    # An assertion that shows a child's status is the one comparison that tells of a death.
+    if not match or ("where" not in match[0][:20] and is_quoted(window, line, _lead(match))):
         return None
     parts = match.groupdict()
     evidence = Evidence()
@@ -46,3 +48,8 @@ def read(window: Window, line: Line) -> Sighting | None:
         evidence.output = line.text
     evidence.role = "child"
     return Sighting(Teller.PARENT, evidence, line.start, line.end)
+
+
+def _lead(match: re.Match[str]) -> str:
+    """The short summary repeats a failure's first line, and a paste may hold nothing else."""
+    return re.sub(r"^(?:FAILED|ERROR) .*? - ", "", match.string[: match.start()])

@@ -5,9 +5,18 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 
 from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import CAPTURED, FAILURE_HEADER, NODE_ID, failure_before
+from crashsite.logs._progress import (
+    CAPTURED,
+    FAILURE_HEADER,
+    NODE_ID,
+    OUTSIDE,
+    REPORTING,
+    failure_before,
+    place_before,
+)
 from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._traceback import hidden_in, is_exception, tracebacks
+from crashsite.logs._traceback import hidden_by, is_bland, is_exception, tracebacks
+from crashsite.model import PythonFrame
 
 _LONGEST_REPORT = 3000
 
@@ -17,6 +26,8 @@ def read(window: Window, line: Line) -> Sighting | None:
         return _captured(window, line)
     if "PytestUnhandledThreadExceptionWarning: " in line.text:
         return _warned(window, line)
+    if re.search(r'", line \d+, in _(?:feed|bootstrap|bootstrap_inner)$', line.text):
+        return _uncaptured(window, line)
     return None
 
 
@@ -26,7 +37,7 @@ def _captured(window: Window, line: Line) -> Sighting | None:
     start, header = failure_before(window, line.start)
     if not header or not (failure := _exception(window, start)):
         return None
-    if not (evidence := hidden_in(failure, _section(window, line.end))):
+    if not (evidence := hidden_by(failure, tracebacks(_section(window, line.end)))):
         return None
     return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
 
@@ -34,15 +45,58 @@ def _captured(window: Window, line: Line) -> Sighting | None:
 def _warned(window: Window, line: Line) -> Sighting | None:
     """pytest takes the exceptions of threads out of the output, and lists them as warnings."""
     node = re.fullmatch(NODE_ID, next(window.before(line.start), line).text)
-    name = node[0].partition("::")[2].replace("::", ".") if node else ""
-    at = window.find(f"_ {name} _", 0, line.start, last=True)
+    at = window.find(_header(node[0]), 0, line.start, last=True) if node else None
     if not node or at is None or not (failure := _exception(window, window.line(at).end)):
         return None
     lines = takewhile(lambda x: not re.match(NODE_ID, x.text), _section(window, line.start))
-    if not (evidence := hidden_in(failure, lines)):
+    if not (evidence := hidden_by(failure, tracebacks(lines))):
         return None
     evidence.test, evidence.phase = node[0], "call"
     return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+
+
+def _uncaptured(window: Window, line: Line) -> Sighting | None:
+    """Without capture, a helper's traceback comes before the failure that it leads to."""
+    start = [line, *islice(window.before(line.start), 2)][-1].start
+    place = place_before(window, line.start, line.start - 8192, "", OUTSIDE) or OUTSIDE
+    if place.state in REPORTING:
+        return None
+    first = next(tracebacks(islice(window.after(start), 200)), None)
+    at = window.find(_header(place.test), line.end, line.end + (1 << 20)) if place.test else None
+    if at is not None:
+        failure = _exception(window, window.line(at).end)
+    else:
+        near = takewhile(lambda x: not re.match(NODE_ID, x.text), window.after(line.end))
+        later = (found.exception for found in tracebacks(islice(near, 200)) if not found.announced)
+        failure = next(filter(is_bland, later), None)
+    if not first or not failure or not (evidence := hidden_by(failure, [first])):
+        return None
+    return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+
+
+def _header(test: str) -> str:
+    return "_ " + test.partition("::")[2].replace("::", ".") + " _"
+
+
+def failure_frames(window: Window, line: Line) -> list[PythonFrame]:
+    """The frames that lead to the exception on this line, in any of pytest's styles."""
+    if not line.text.startswith("E "):
+        above = list(islice(window.before(line.start), 300))
+        top = next((x for x in above if x.text.endswith("(most recent call last):")), line)
+        found = next(tracebacks(islice(window.after(top.start), len(above) + 1)), None)
+        return found.frames if found and found.exception == line.text else []
+    start, header = failure_before(window, line.start)
+    frames, function = [], None
+    for earlier in islice(window.after(start), _LONGEST_REPORT if header else 0):
+        if defined := re.match(r"(?:> *)?(?:async )?def (\w+)\(", earlier.text):
+            function = function or defined[1]
+        elif at := re.match(r"(\S+\.py):(\d{1,9}):(?: in (\S+)| \w+|)$", earlier.text):
+            if name := at[3] or function:
+                frames.append(PythonFrame(at[1], int(at[2]), name))
+            function = None
+        if earlier.start > line.start and not earlier.text.startswith("E"):
+            break
+    return frames[::-1]
 
 
 def _section(window: Window, start: int) -> Iterator[Line]:

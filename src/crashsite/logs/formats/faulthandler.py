@@ -3,7 +3,7 @@
 import re
 from itertools import islice
 
-from crashsite.logs._dump import THREAD, Dump, read_dump
+from crashsite.logs._dump import THREAD, read_dump
 from crashsite.logs._frames import frame, interrupted, read_stack
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._placing import in_worker, phase_of, test_frame
@@ -38,21 +38,20 @@ def read(window: Window, line: Line) -> Sighting | None:
     dump = read_dump(window.after(line.end, line.writer))
     evidence = _announced(text, followed=dump.end is not None)
     # A real dump can follow any output on its line, but a quoted one has no stack below it.
-    glued = dump.end is not None and not lead.startswith(("E ", "+ ", "- "))
+    glued = dump.end is not None and not re.match(r"(?:E +)?[-+?] ", lead)
     if evidence is None or is_quoted(window, line, "" if glued else lead):
         return None
     evidence.python_stack = dump.current
     if evidence.stated_kind == "timeout":
         evidence.python_stack = test_thread(dump.threads)
-    elif evidence.message and not dump.current and len(dump.threads) == 1:
-        evidence.python_stack = dump.threads[0]
-    _place_by_other_threads(evidence, dump)
     sighting = Sighting(Teller.PYTHON, evidence, line.start, dump.end or line.end, lead)
+    # A helper thread's death belongs to the test that the main thread was running.
+    sighting.test_stack = test_thread([dump.current, *dump.threads])
     for state in islice(window.after(line.end, line.writer), 1):
         if "Python runtime state: finaliz" in state.text:
             evidence.phase = "exit"
     _add_c_stack(window, line, sighting)
-    if evidence.signal is None and evidence.exit_code not in _NEVER_HANDLED:
+    if evidence.stated_kind or evidence.exit_code not in (None, *_NEVER_HANDLED):
         sighting.outlived = _outlived(window, sighting)
         evidence.fatal = evidence.fatal and not sighting.outlived
     return sighting
@@ -76,7 +75,8 @@ def _announced(text: str, *, followed: bool) -> Evidence | None:
         whole = followed or signal.end() == len(said)
         return Evidence(signal=signal_named(signal[1])) if whole else None
     if text.startswith("Fatal") and (followed or re.match(r"\w[^\"\]]*$", said)):
-        return Evidence(signal="SIGABRT", message=text) if said else Evidence()
+        garbled = not said or len(said) < len(text) - len("Fatal Python error: ")
+        return Evidence() if garbled else Evidence(signal="SIGABRT", message=text)
     return None
 
 
@@ -84,18 +84,6 @@ def test_thread(threads: list[list[PythonFrame]]) -> list[PythonFrame]:
     """The thread that runs the test, or else the main one."""
     testing = (stack for stack in threads if phase_of(stack) or test_frame(stack))
     return next(testing, threads[-1] if threads else [])
-
-
-def _place_by_other_threads(evidence: Evidence, dump: Dump) -> None:
-    """A helper thread's death belongs to the test that the main thread was running."""
-    stack = test_thread(dump.threads)
-    if stack is not evidence.python_stack and not phase_of(evidence.python_stack):
-        evidence.phase = phase_of(stack)
-        evidence.role = "worker" if in_worker(stack) else None
-        if evidence.phase in (None, "call") and (test := test_frame(stack)):
-            evidence.test = re.split(r"[\\/]", test.file)[-1] + f"::{test.function}"
-        if stack and stack[-1].function == "_shutdown":
-            evidence.phase = "exit"
 
 
 def _add_c_stack(window: Window, line: Line, sighting: Sighting) -> None:
@@ -115,8 +103,8 @@ def _c_frame(text: str) -> NativeFrame | None:
 
 def _outlived(window: Window, sighting: Sighting) -> bool:
     """Windows exceptions and timeouts are dumped before it is known whether they are fatal."""
-    end, stack = sighting.end, sighting.evidence.python_stack
-    if sighting.evidence.role == "worker" or in_worker(stack):
+    end, stack = sighting.end, sighting.test_stack
+    if in_worker(stack):
         test = test_frame(stack)
         down = window.find("node down", end, end + _PARALLEL)
         if down is None:

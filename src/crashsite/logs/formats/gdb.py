@@ -3,7 +3,7 @@
 import re
 from itertools import islice
 
-from crashsite.logs._frames import MOST_FRAMES, frame, interrupted
+from crashsite.logs._frames import MOST_FRAMES, OVERFLOWN, frame, interrupted
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
@@ -58,6 +58,8 @@ def _session(
             if len(stacks[-1][1]) < MOST_FRAMES:
                 stacks[-1][1].append(numbered[2])
             sighting.end, stray, last = line.end, 0, numbered[2]
+            if int(numbered[1]) > OVERFLOWN and evidence.signal == "SIGSEGV":
+                evidence.stated_kind = "stack-overflow"
         elif not stacks and re.match(
             r"(?:0x[0-9a-f]+ in )?[^\s\[(][^=]* \(.*\) (?:from|at) ", text
         ):
@@ -100,11 +102,13 @@ def _wraps(last: str, text: str) -> bool:
 
 
 def _frame(text: str) -> NativeFrame:
-    if dumped := re.fullmatch(r"(\S+) \((\S+)(?: \+ (0x[0-9a-f]+))?\)", text):
-        if "." in dumped[2].partition("=")[0] or dumped[3]:
-            named = dumped[1] != "n/a"
-            offset = int(dumped[3], 16) if dumped[3] and not named else None
-            return frame(dumped[2], dumped[1] if named else None, offset)
+    dumped = re.fullmatch(
+        r"(\S+) \(([^\s=]+\.[^\s=]+|[^\s=]+(?= \+))(?: \+ (0x[0-9a-f]+))?\)", text
+    )
+    if dumped and dumped[1] == "n/a":
+        return frame(dumped[2], None, int(dumped[3], 16) if dumped[3] else None)
+    if dumped:
+        return frame(dumped[2], dumped[1])
     where = re.search(r"\) +(?:from (.+)|at (\S+):(\d{1,9}))$", text)
     module, file, number = where.groups() if where else (None, None, None)
     arguments = re.search(r" \((?:\)|[\w$]+(?:@entry)?=|\.\.\.\)|$)", text)

@@ -3,7 +3,7 @@
 import re
 from itertools import islice
 
-from crashsite.logs._frames import MOST_FRAMES, frame, interrupted
+from crashsite.logs._frames import MOST_FRAMES, OVERFLOWN, frame, interrupted
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
@@ -13,7 +13,7 @@ from crashsite.logs.formats.macos import EXCEPTIONS
 from crashsite.model import NativeFrame
 
 _STOP = r"(?:[*-] )?thread #(\d+)[,:] .*stop reason = (?:signal )?(SIG[A-Z]+|EXC_\w+|.*)"
-_FRAME = r"(?:[*-] )?frame #(\d+): (?:0x[0-9a-f]+ ?)?(?:([^`]+)`)?(.*)"
+_FRAME = r"(?:[*-] )?frame #(\d{1,9}): (?:0x[0-9a-f]+ ?)?(?:([^`]+)`)?(.*)"
 
 
 def read(window: Window, line: Line) -> Sighting | None:
@@ -35,6 +35,8 @@ def read(window: Window, line: Line) -> Sighting | None:
             if mine and len(stacks[-1]) < MOST_FRAMES:
                 stacks[-1].append(_frame(numbered[2], numbered[3]))
             sighting.end, stray = later.end, 0
+            if mine and int(numbered[1]) > OVERFLOWN and signal in ("SIGSEGV", "SIGBUS"):
+                evidence.stated_kind = "stack-overflow"
         elif thread := re.match(r"(?:[*-] )?thread #(\d+)", later.text):
             mine = thread[1] == stop[1]
         elif executing := re.match(r"-> +0x[0-9a-f]+(?: <\+\d+>)?: +(.+)", later.text):

@@ -27,7 +27,8 @@ def read(window: Window, line: Line) -> Sighting | None:
     header = re.match(r"Exception Type:\s+(EXC_\w+)(?: \((SIG[A-Z]+))?", line.text)
     if not (header or re.match(_CRASHED, line.text)) or is_quoted(window, line, ""):
         return None
-    evidence, end, notes = Evidence(), line.end, []
+    evidence, end = Evidence(), line.end
+    notes: list[str] = []
     if header:
         evidence.signal = signal_named(header[2] or "") or EXCEPTIONS.get(header[1])
     for later in islice(window.after(line.start), 5000):
@@ -49,7 +50,8 @@ def read(window: Window, line: Line) -> Sighting | None:
 
 def _frame(text: str) -> NativeFrame | None:
     match = re.match(
-        r"\d+\s+(\S.*?)\s+0x[0-9a-f]+ (.*?)(?: \+ (\d{1,12}))?(?: \((\S+):(\d{1,9})\))?(?: \[inlined\])?$",
+        r"\d+\s+(\S.*?)\s+0x[0-9a-f]+ (.*?)(?: \+ (\d{1,12}))?"
+        r"(?: \((\S+):(\d{1,9})\))?(?: \[inlined\])?$",
         text,
     )
     if not match:

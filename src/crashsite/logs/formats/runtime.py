@@ -10,11 +10,14 @@ from crashsite.logs._progress import place_of
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
 from crashsite.logs._words import words_at
+from crashsite.logs.formats.failures import failure_frames
 from crashsite.model import Evidence, NativeFrame
 
 _GPU = "|".join(GPU_ERRORS)
 _GPU_ABORT = r"Memory access fault by GPU|Segmentation fault from GPU|aborting with error"
-_REPORTED = r"E |\w[\w.]*(?:Error|Exception)\b|FAILED |ERROR |.*\b(?:INFO|DEBUG|WARNING)\b"
+_REPORTED = (
+    r"E |\w[\w.]*(?:Error|Exception)\b|FAILED |ERROR |.*\b(?:INFO|DEBUG|WARNING)\b|.*[a-z] $"
+)
 
 
 def read(window: Window, line: Line) -> Sighting | None:
@@ -26,13 +29,16 @@ def read(window: Window, line: Line) -> Sighting | None:
         lead = line.text[: gpu.start()]
     if is_quoted(window, line, "" if gpu and "thread: [" in line.text else lead):
         return None
-    progress = place_of(words.lead.strip())
-    fatal = words.final and (bool(progress) or not re.match(_REPORTED, words.lead))
+    # In a sentence or a log record, the words need a death after them to count.
+    own_line = place_of(words.lead.strip()) or not re.match(_REPORTED, words.lead)
+    fatal = words.final and bool(own_line)
     fatal = fatal or bool(re.search(_GPU_ABORT, words.text))
     evidence = Evidence(fatal=fatal, message=re.sub(r"^E +", "", words.text))
     end = words.end
     if words.text.startswith("thread '"):
         evidence.native_stack = _rust_stack(window, line, end)
+    if gpu and re.match(r"(?:E +)?[\w.]+(?:Error|Exception): ", line.text):
+        evidence.python_stack = failure_frames(window, line)
     if gpu and not words.lead:
         lead = lead if place_of(lead.strip()) else ""
     return Sighting(Teller.RUNTIME, evidence, line.start, end, lead, noteworthy=bool(gpu))

@@ -3,7 +3,7 @@
 import re
 from itertools import islice
 
-from crashsite.logs._frames import frame, read_stack
+from crashsite.logs._frames import frame, interrupted, read_stack
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
@@ -21,13 +21,16 @@ def read(window: Window, line: Line) -> Sighting | None:
         return None
     lines = window.after(line.end, line.writer)
     frames, end = read_stack(lines, _frame, line.end, patience=8, stop=_HISTORY)
+    # faulthandler raises the signal again, and a sent signal has no address.
+    raised = any(re.search(r"pthread_kill|raise$", found.function or "") for found in frames[:2])
     evidence = Evidence(
         fatal=header[2] == "ERROR" or header[3] == "MemorySanitizer",
         message=header[0],
-        native_stack=frames,
+        native_stack=interrupted(frames),
         pid=int(header[1]) if header[1] else None,
     )
-    if address := re.search(r"SEGV on unknown address (0x[0-9a-f]{1,16}) ", header[0]):
+    address = re.search(r"SEGV on unknown address (0x[0-9a-f]{1,16}) ", header[0])
+    if address and not raised:
         evidence.fault_address = int(address[1], 16)
     for later in islice(window.after(end, line.writer), 1000):
         if later.text.startswith("SUMMARY: "):

@@ -17,31 +17,37 @@ from crashsite.logs._signals import (
 
 _NAME = rf"(?P<signal>{DESCRIPTION})(?:: \d+)?"
 _CORE = r" *\((?:core dumped|[^()]*(?:dump|core)[^()]*)\)"
+_COMMAND = r"(?: +(?P<command>.*))?$"
+_CODE = rf"(?P<code>{CODE})"
 _SHELL = (
-    rf"(?<!\S)(?:\S+: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?{_NAME}(?: +(?P<command>.*))?$",
-    rf"(?:zsh|fish): {_NAME}(?: +(?P<command>.*))?$",
-    rf"{_NAME}{_CORE}(?: +(?P<command>\S.*))?$",
+    rf"(?<!\S)(?:\S+: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?{_NAME}{_COMMAND}",
+    rf"zsh: {_NAME}{_COMMAND}",
+    rf"{_NAME}{_CORE}(?: {{1,20}}(?P<command>\S*(?:[/.]|py)\S*.*))?$",
     rf"(?=[A-Z])(?P<bare>){_NAME}(?: {{2,}}(?P<command>[^\s\[].*))?$",
 )
 _FINAL = (
-    rf"(?:Error: )?Process completed with exit code (?P<code>{CODE})",
-    rf"(?:Bash|Cmd\.exe|PowerShell|Script) (?:exited|failed) with (?:exit )?code:? '?(?P<code>{CODE})",
-    rf"ERROR: (?:Job failed: .*exit (?:code|status)|script returned exit code) (?P<code>{CODE})",
-    rf"Exited with code exit status (?P<code>{CODE})",
-    rf"The command .* exited with (?:status )?(?P<code>{CODE})",
-    rf"[\w.-]+: exit (?P<code>{CODE}) \([\d.]+ seconds\)",  # tox
+    rf"(?:Error: )?Process completed with exit code {_CODE}",
+    rf"(?:Bash|Cmd\.exe|PowerShell|Script) (?:exited|failed) with (?:exit )?code:? '?{_CODE}",
+    rf"ERROR: (?:Job failed: .*exit (?:code|status)|script returned exit code) {_CODE}",
+    rf"Exited with code exit status {_CODE}",
+    rf"The command .* exited with (?:status )?{_CODE}",
+    rf"(?<!\S)\S+: exit {_CODE} \([\d.]+ seconds\)",  # tox
 )
+_ENDED = r"(?i:exit|fail|died|dead|finish|complete|return|terminat|crash|error|ended|kill|abort)"
 _WRAPPERS = (
-    rf"g?make(?:\[\d+\])?: \*\*\* \[.*\] (?:Error (?P<code>{CODE})|{_NAME})",
+    rf"g?make(?:\[\d+\])?: \*\*\* \[.*\] (?:Error {_CODE}|{_NAME})",
     r"(?i:(?:killed|terminated|interrupted|crashed|died|exited|exiting|failed|aborted|stopped)"
     r"(?: \w+)? (?:by|with|on|due to|from)|received|caught|got|uncaught target|fatal)"
-    rf"(?i: (?:fatal |the )?signal:? ?| <Signals\.| )(?P<signal>(?<! ){SIGNAL}|(?<=nal ){SIGNAL}|(?<=: ){SIGNAL}|SIG[A-Z]+)",
-    r"Signal (?P<signal>\d+) \(SIG\w+\) received by PID|EXIT STRING: .*\(signal (?P<number>\d+)\)",
-    r"code=(?:dumped|killed), status=(?P<signal>\d+)/|\(signal: (?P<number>\d+), SIG",
-    r"(?:(?i:\bexit[ _]?(?:code|status|value)|\breturn[ _]?code|\bexited with(?: \w+)??(?: code| status)?)"
-    rf"|\bexit(?==-))(?: of| was| is)?[\s:=('\"]*(?P<code>{CODE})",
+    rf"(?:(?i: (?:fatal |the )?signal:? )|(?: <Signals\.| )(?=SIG))(?P<signal>{SIGNAL})",
+    r"(?:Signal:?|code=(?:dumped|killed),|EXIT STRING: .*\(signal|\(signal:) (?:status=)?"
+    r"(?P<signal>\d+)(?: \((?:SIG\w+\) received|[A-Z]{3,4}\))|/|\)|, SIG)",
+    rf"(?:{_ENDED}.{{0,300}}?|^|\()(?i:\b(?:exit[ _]?(?:code|status|value)|return[ _]?code)"
+    rf"|(?<=exited) with(?: status| code)?|(?<=failed) with code)(?: of| was| is)?(?! = )"
+    rf"[\s:=('\"]*{_CODE}",
     r"^(?P<code>-107374\d{4}|322122\d{4})$",
 )
+_PROGRESS = r"(?:PASSED|FAILED|SKIPPED|XFAIL|\d+%\])?"
+"""What a shell's first word can be glued to."""
 _HELPERS = r"(?:\(core dumped\) +)?(?:\S*/)?(?:Xvfb|sleep|tail|watch|nohup|\w*-server|ssh-agent)\b"
 _SERVICE = r"[\w.-]+[-_]\d+ exited with code 137"
 """docker compose kills the services that are left when the tests have ended."""
@@ -61,17 +67,19 @@ def read(window: Window, line: Line) -> Sighting | None:
 
 def _sighting(window: Window, line: Line, match: re.Match[str], teller: Teller) -> Sighting | None:
     parts, lead = match.groupdict(), line.text[: match.start()]
+    lead += "".join(re.findall(f"^{_PROGRESS}", match[0]))
     if parts.get("code"):
         evidence = from_status(parts["code"])
     else:
-        evidence = from_signal(signal_named(parts.get("signal") or parts.get("number") or ""))
+        evidence = from_signal(signal_named(parts.get("signal") or ""))
     if not (evidence.signal or evidence.exit_code) or re.match(_SERVICE, line.text):
         return None
     if evidence.signal == "SIGKILL" and re.match(_HELPERS, parts.get("command") or ""):
         return None
     if "bare" in parts and not _ends_output(lead, parts["signal"]):
         return None
-    if is_quoted(window, line, lead):
+    told = line.text[: match.start("code")].rstrip("'\"") if parts.get("code") else lead
+    if is_quoted(window, line, lead if teller is Teller.SHELL else told):
         return None
     return Sighting(teller, evidence, line.start, line.end, lead)
 

@@ -4,10 +4,11 @@ import re
 from itertools import islice
 
 from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import failure_before, place_of
+from crashsite.logs._progress import place_of
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
 from crashsite.logs._traceback import FRAME
+from crashsite.logs.formats.failures import failure_frames
 from crashsite.logs.formats.faulthandler import test_thread
 from crashsite.model import Evidence, PythonFrame
 
@@ -26,7 +27,7 @@ def read(window: Window, line: Line) -> Sighting | None:
     if (failed := re.match(_FAILED, line.text)) and not is_quoted(window, line, ""):
         # The signal method only fails the test.
         evidence = Evidence(fatal=False, stated_kind="timeout", timeout=float(failed[1]))
-        evidence.python_stack = _failure_frames(window, line)
+        evidence.python_stack = failure_frames(window, line)
         return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
     if re.match(_JOB, line.text) and not is_quoted(window, line, ""):
         evidence = Evidence(stated_kind="timeout", message=line.text)
@@ -58,23 +59,6 @@ def _stacks(window: Window, line: Line, lead: str) -> Sighting | None:
     place = after and place_of(after.text)
     goes_on = not main and bool(place and place.state != "outside")
     if goes_on:
-        return Sighting(Teller.PYTHON, Evidence(fatal=False), line.start, end, lead, outlived=True)
+        return None
     evidence = Evidence(stated_kind="timeout", python_stack=stack)
     return Sighting(Teller.PYTHON, evidence, line.start, end, lead)
-
-
-def _failure_frames(window: Window, line: Line) -> list[PythonFrame]:
-    """The frames of a failure report in pytest's long, short or native style."""
-    start, header = failure_before(window, line.start)
-    frames, function = [], "?"
-    for earlier in islice(window.after(start), 2000 if header else 0):
-        if defined := re.match(r"(?:async )?def (\w+)\(", earlier.text):
-            function = defined[1] if function == "?" else function
-        elif at := FRAME.match(earlier.text) or re.match(
-            r"(\S+\.py):(\d{1,9}):(?: in (\S+)| Failed|)$", earlier.text
-        ):
-            frames.append(PythonFrame(at[1], int(at[2]), at[3] or function))
-            function = "?"
-        if earlier.start > line.start and not earlier.text.startswith("E"):
-            break
-    return [frame for frame in frames[::-1] if not frame.file.endswith("pytest_timeout.py")]

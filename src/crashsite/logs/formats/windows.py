@@ -3,6 +3,8 @@
 import re
 from itertools import islice
 
+from msgspec.structs import replace
+
 from crashsite.logs._frames import frame, interrupted, read_stack
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._quoted import is_quoted
@@ -45,7 +47,20 @@ def read(window: Window, line: Line) -> Sighting | None:
             evidence.native_stack = [site]
     if code == 0xE06D7363 and stop[2] == "first chance":
         return None
+    # The module list, or an event of the same crash, has the file names in full.
+    around = window.raw(line.start - 32768, end + 32768).decode(errors="replace")
+    files = {_stem(name): name for name in re.findall(r"(?<![\w.-])[\w.-]+\.(?:dll|pyd)\b", around)}
+    evidence.native_stack = [
+        replace(
+            found, module=files.get(_stem(found.module), found.module) if found.module else None
+        )
+        for found in evidence.native_stack
+    ]
     return Sighting(Teller.OBSERVER, evidence, line.start, end)
+
+
+def _stem(file: str) -> str:
+    return re.sub(r"\W", "_", file.rpartition(".")[0]).lower()
 
 
 def _event(window: Window, line: Line, module: str) -> Sighting:
@@ -59,7 +74,7 @@ def _event(window: Window, line: Line, module: str) -> Sighting:
 
 
 def _frame(text: str) -> NativeFrame | None:
-    match = re.match(rf"(?:[0-9a-f]{{2,4}} +)?(?:{_ADDRESS} +){{2}}(?:{_ADDRESS} +|: )*(.+)", text)
+    match = re.match(rf"(?:[0-9a-f]{{2,4}} +)?{_ADDRESS} +(?:{_ADDRESS} +|: )+(.+)", text)
     return (_site(match[1]) or frame(None, None)) if match else None
 
 

@@ -1,0 +1,559 @@
+"""Logs of programs that do not run here, written from their formats, and what each shows."""
+
+from textwrap import dedent
+
+SAMPLES = {}
+
+
+def sample(name, text, *crashes):
+    SAMPLES[name] = (dedent(text).lstrip("\n"), crashes)
+
+
+def dump(banner, *functions, hook="pytest_runtest_call", worker=False):
+    frames = [f'  File "/ci/tests/test_io.py", line 7 in {name}' for name in functions]
+    frames.append(f'  File "/env/site-packages/_pytest/runner.py", line 9 in {hook}')
+    if worker:
+        frames.append('  File "/env/site-packages/xdist/remote.py", line 3 in run_one_test')
+    header = "Current thread 0x00001a2b (most recent call first):"
+    return "\n".join([banner, "", header, *frames, ""])
+
+
+START = "===== test session starts =====\nrootdir: /ci\ncollected 9 items\n\n"
+READ = "tests/test_io.py::test_read"
+SEGV = "Fatal Python error: Segmentation fault"
+ABORT = "Fatal Python error: Aborted"
+VIOLATION = "Windows fatal exception: access violation"
+CPP = "Windows fatal exception: code 0xe06d7363"
+PASSED = "===== 9 passed in 1.20s =====\n"
+DONE = "Error: Process completed with exit code {}.\n"
+
+# Exit statuses
+
+for name, line, kind in [
+    ("bash", "/t/s.sh: line 3:  71 Bus error               (core dumped) pytest", "bus-error"),
+    ("bash 5.3", "Segmentation fault         (core dumped) python -m pytest", "segfault"),
+    ("bare", "Killed", "killed"),
+    ("job", "[1]    5512 illegal hardware instruction  pytest -v", "illegal-instruction"),
+    ("zsh", "zsh: floating point exception  pytest", "arithmetic"),
+    ("macos", "/t/s.sh: line 1: 99 Abort trap: 6           pytest", "abort"),
+    ("trap", "Trace/BPT trap: 5", "abort"),
+    ("fish", "\nfish: Job 1, 'pytest' terminated by signal SIGSEGV (Address)", "segfault"),
+    ("azure", "\n##[error]Bash exited with code '132'.", "illegal-instruction"),
+    ("gitlab", "\nERROR: Job failed: exit code 135", "bus-error"),
+    ("jenkins", "\nERROR: script returned exit code -1073740940", "heap-corruption"),
+    ("passed on", "\n" + DONE.format(245), "segfault"),
+    ("fail-fast", "\n" + DONE.format(3221226505), "abort"),
+    ("git bash", "\n" + DONE.format(127), "abnormal-exit"),
+    ("powershell", "\n" + DONE.format(1), "abnormal-exit"),
+    ("timeout(1)", "\n" + DONE.format(124), "timeout"),
+    ("job limit", "\nERROR: Job failed: execution took longer than 1h0m0s seconds", "timeout"),
+    ("make", "make: *** [Makefile:4: test] Error 139", "segfault"),
+    ("make signal", "make[1]: *** [Makefile:4: test] Aborted (core dumped)", "abort"),
+    ("tox", "py312: exit 3221225477 (3.10 seconds) D:\\ci> pytest pid=4", "segfault"),
+    ("tox 3", "\nERROR: InvocationError for command pytest (exited with code -11)", "segfault"),
+    ("nox", "nox > Command pytest -v failed with exit code -6", "abort"),
+    ("cibuildwheel", "\nError: Command ['sh', '-c', 'pytest'] failed with code 139.", "segfault"),
+    ("pycharm", "\nProcess finished with exit code -1073741571 (0xC00000FD)", "stack-overflow"),
+    ("hex", "\npython.exe exited with code 0xC000001D", "illegal-instruction"),
+    ("qemu", "qemu: uncaught target signal 11 (Segmentation fault) - core dumped", "segfault"),
+    ("slurm", "\nslurmstepd: error: Detected 1 oom_kill event in StepId=7.batch.", "killed"),
+    ("kubernetes", "\n      Reason:       OOMKilled\n      Exit Code:    137", "killed"),
+]:
+    sample(f"status, {name}", f"{START}{READ} {line}\n", {"kind": kind, "test": READ})
+
+sample(
+    "the shell speaks before the open line is flushed",
+    f"{START}tests/test_io.py::test_open PASSED [ 11%]\n"
+    f"/t/s.sh: line 1:  88 Killed                  pytest -v\n{READ} \n{DONE.format(137)}",
+    {"kind": "killed", "test": READ},
+)
+sample(
+    "a death glued to PASSED is in teardown",
+    f"{START}{READ} PASSED [ 11%]Segmentation fault (core dumped)\n",
+    {"test": READ, "phase": "teardown"},
+)
+sample(
+    "a death after the summary",
+    f"{START}{READ} PASSED [100%]\n{PASSED}double free or corruption (out)\nAborted\n",
+    {"kind": "heap-corruption", "test": None, "phase": "exit"},
+)
+sample("127 after the summary", START + PASSED + DONE.format(127), {"phase": "exit"})
+sample(
+    "a death while collecting",
+    "===== test session starts =====\ncollecting ... Illegal instruction (core dumped)\n",
+    {"kind": "illegal-instruction", "phase": "collection"},
+)
+sample(
+    "conda run prints standard error first",
+    dump(SEGV, "database", hook="pytest_runtest_setup")
+    + "/tmp/tmpq: line 3: 12 Segmentation fault      (core dumped) pytest -v\n\n"
+    + "ERROR conda.cli.main_run:execute(125): `conda run pytest -v` failed.\n"
+    + f"{START}tests/test_io.py::test_open PASSED [ 11%]\n{READ} \n{DONE.format(139)}",
+    {"test": READ, "phase": "setup", "frame": "database"},
+)
+sample(
+    "docker build repeats the last lines",
+    """
+    #9 [4/4] RUN python -c 'import fast'
+    #9 0.412 free(): invalid pointer
+    #9 0.498 Aborted (core dumped)
+    #9 ERROR: process "/bin/sh -c python" did not complete successfully: exit code: 134
+    ------
+     > [4/4] RUN python -c 'import fast':
+    0.412 free(): invalid pointer
+    0.498 Aborted (core dumped)
+    ------
+    ERROR: failed to solve: process "/bin/sh" did not complete successfully: exit code: 134
+    """,
+    {"kind": "heap-corruption"},
+)
+sample(
+    "two runs, two deaths",
+    f"{START}{READ} {dump(SEGV, 'load', 'test_read')}Segmentation fault\n"
+    f"{START}tests/test_io.py::test_write {dump(ABORT, 'test_write')}Aborted\n{DONE.format(134)}",
+    {"kind": "segfault", "test": READ},
+    {"kind": "abort", "test": "tests/test_io.py::test_write"},
+)
+sample(
+    "two tox environments that die in one test",
+    f"{START}{READ} py311: exit -11 (1.00 seconds) /ci> pytest pid=1\n"
+    f"{START}{READ} py312: exit -11 (1.00 seconds) /ci> pytest pid=2\n"
+    f"  py311: FAIL code -11 (1.0 seconds)\n{DONE.format(245)}",
+    {"test": READ},
+    {"test": READ},
+)
+
+# faulthandler
+
+sample(
+    "a native thread died",
+    f"{START}tests/test_io.py .." + dump(SEGV, "wait", "test_read").replace("Current t", "T"),
+    {"kind": "segfault", "frame": None, "test": READ, "phase": "call"},
+)
+sample(
+    "a daemon thread at shutdown",
+    """
+    Fatal Python error: _enter_buffered_busy: could not acquire lock, possibly due to daemon threads
+    Python runtime state: finalizing (tstate=0x000055d0)
+
+    Current thread 0x00007f00 (most recent call first):
+      <no Python frame>
+    Aborted (core dumped)
+    """,
+    {"kind": "fatal-python-error", "phase": "exit", "cause": "daemon thread"},
+)
+sample(
+    "a doubled banner",
+    "Fatal Python error: Fatal Python error: Bus errorBus error\n\nThread 0xThread 0x00\n",
+    {"kind": "bus-error"},
+)
+sample(
+    "a dump without its banner",
+    dump("", "load", "test_read") + "\nExtension modules: fast (total: 1)\n" + DONE.format(139),
+    {"kind": "segfault", "frame": "load"},
+)
+sample(
+    "an access violation under Git Bash",
+    f"{START}{READ} {dump(VIOLATION, 'load', 'test_read')}"
+    f"/t/s.sh: line 1: 12 Segmentation fault      pytest\n{DONE.format(139)}",
+    {"kind": "segfault", "frame": "load", "cause": "STATUS_ACCESS_VIOLATION"},
+)
+sample(
+    "a handled exception, then a fatal one",
+    f"{START}tests/test_io.py::test_open {dump(VIOLATION, 'probe', 'test_open')}PASSED [ 11%]\n"
+    f"{READ} {dump(VIOLATION, 'load', 'test_read')}{DONE.format(1)}",
+    {"kind": "segfault", "frame": "load", "test": READ},
+)
+for status in (3221226505, 3765269347, 127):
+    sample(
+        f"a C++ exception on Windows, then {status}",
+        f"{START}{READ} {dump(CPP, 'load', 'test_read')}{DONE.format(status)}",
+        {"kind": "cpp-exception", "frame": "load"},
+    )
+sample(
+    "an xdist worker on Windows",
+    f"{START}..{dump(VIOLATION, 'load', 'test_read', worker=True)}.....\n"
+    "[gw1] node down: Not properly terminated\nF\n===== FAILURES =====\n_____ tests/test_io.py _____"
+    f"\nworker 'gw1' crashed while running '{READ}[a]'\n===== 1 failed, 8 passed in 2.00s =====\n",
+    {"kind": "segfault", "test": f"{READ}[a]", "frame": "load"},
+)
+sample(
+    "a hang until the job is cancelled",
+    f"{START}{READ} "
+    + dump("Timeout (0:10:00)!", "get", "test_read").replace("Current t", "T")
+    + "##[error]The operation was canceled.\n",
+    {"kind": "timeout", "frame": "get", "cause": "600 s"},
+)
+
+# Runtimes and launchers
+
+sample(
+    "an exception that quotes a traceback",
+    """
+    terminate called after throwing an instance of 'pybind11::error_already_set'
+      what():  callback failed
+    Traceback (most recent call last):
+      File "/ci/app.py", line 3, in on_done
+        raise KeyError(name)
+    KeyError: 'shard'
+    Aborted (core dumped)
+    """,
+    {"kind": "cpp-exception", "cause": "KeyError: 'shard'"},
+)
+sample(
+    "an assertion with a long signature",
+    "python: /src/a.cc:41: void ns::Grid<T>::fill("
+    + "const std::vector<int>&, " * 60
+    + "int) [with T = float]: Assertion `i < size()' failed.\n",
+    {"kind": "abort", "cause": "i < size()"},
+)
+sample(
+    "a failed absl check",
+    """
+    F0101 10:00:00.123456   4242 shape.cc:88] Check failed: rank >= 0 (-1 vs. 0)
+    *** Check failure stack trace: ***
+        @     0x7f0000000010  absl::log_internal::LogMessage::SendToLog()
+        @     0x7f0000000020  xla::Shape::Rank()
+    *** SIGABRT received at time=1700000000 on cpu 3 ***
+    PC: @     0x7f0000000030  (unknown)  pthread_kill
+    """
+    + dump(ABORT, "compile"),
+    {"kind": "abort", "cause": "rank >= 0", "frame": "compile"},
+)
+sample(
+    "a panic with panic=abort",
+    f"{START}{READ} thread '<unnamed>' panicked at 'bad offset', src/lib.rs:4:9\n"
+    + "note: run with `RUST_BACKTRACE=1` environment variable to display a backtrace\n"
+    + dump(ABORT, "test_read"),
+    {"kind": "abort", "cause": "bad offset", "test": READ},
+)
+KERNEL_ASSERT = (
+    "Loss.cu:250: nll_kernel: block: [0,0,0], thread: [{},0,0] Assertion `t < n` failed.\n"
+)
+DEVICE_ASSERT = (
+    "".join(map(KERNEL_ASSERT.format, range(64)))
+    + 'Traceback (most recent call last):\n  File "/ci/train.py", line 9, in step\n'
+    + "    loss.backward()\nRuntimeError: CUDA error: device-side assert triggered\n"
+)
+sample(
+    "a device-side assert that Python reports",
+    DEVICE_ASSERT + DONE.format(1),
+    {"kind": "gpu-fault", "fatal": False, "cause": "t < n", "frame": "step"},
+)
+sample(
+    "a device-side assert that ends the process",
+    DEVICE_ASSERT
+    + "terminate called after throwing an instance of 'c10::Error'\n"
+    + "  what():  CUDA error: device-side assert triggered\n"
+    + dump(ABORT, "cleanup"),
+    {"kind": "gpu-fault", "cause": "t < n", "frame": "cleanup"},
+)
+sample(
+    "a SYCL exception",
+    """
+    terminate called after throwing an instance of 'sycl::_V1::exception'
+      what():  level_zero backend failed with error: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)
+    Aborted (core dumped)
+    """,
+    {"kind": "gpu-fault", "cause": "UR_RESULT_ERROR_OUT_OF_RESOURCES"},
+)
+sample(
+    "torchrun, with ranks that it kills",
+    """
+    W0101 10:00:00.1 1 api.py:897] Sending process 20 closing signal SIGTERM
+    E0101 10:00:31.1 1 api.py:869] failed (exitcode: -11) local_rank: 1 (pid: 21) of binary: python
+    Failures:
+      exitcode  : -9 (pid: 22)
+      traceback : Signal 9 (SIGKILL) received by PID 22
+    Root Cause (first observed failure):
+      exitcode  : -11 (pid: 21)
+      traceback : Signal 11 (SIGSEGV) received by PID 21
+    """,
+    {"kind": "segfault"},
+)
+sample(
+    "two MPI ranks at once",
+    """
+    [1,1]<stderr>:[n1:71] *** Process received signal ***
+    [1,0]<stderr>:[n1:70] *** Process received signal ***
+    [1,1]<stderr>:[n1:71] Signal: Floating point exception (8)
+    [1,0]<stderr>:[n1:70] Signal: Floating point exception (8)
+    [1,0]<stderr>:[n1:70] [ 0] /lib/libc.so.6(+0x42520)[0x7f00]
+    [1,0]<stderr>:[n1:70] [ 1] /env/libother.so(wait+0x11)[0x7f01]
+    [1,1]<stderr>:[n1:71] [ 0] /lib/libc.so.6(+0x42520)[0x7f00]
+    [1,1]<stderr>:[n1:71] [ 1] /env/libmesh.so.2(_ZN4mesh5splitEi+0x31)[0x7f02]
+    [1,1]<stderr>:[n1:71] *** End of error message ***
+    [1,0]<stderr>:[n1:70] *** End of error message ***
+    mpirun noticed that process rank 1 with PID 0 on node n1 exited on signal 8 (Floating point).
+    """,
+    {"kind": "arithmetic", "signature": "arithmetic: libmesh!mesh::split"},
+)
+sample(
+    "a DataLoader worker without shared memory",
+    f"{START}===== FAILURES =====\n_____ test_read _____\n    def handler(signum, frame):\n"
+    ">       _error_if_any_worker_fails()\n"
+    "E       RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error. It is possible"
+    " that dataloader's workers are out of shared memory.\n\n"
+    "E   RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n"
+    f"===== short test summary info =====\nFAILED {READ} - RuntimeError: DataLoader worker (pi...\n",
+    {"kind": "bus-error", "test": READ, "phase": "call"},
+)
+sample(
+    "a refused connection hides the server's exception",
+    "_____ test_read _____\nE   ConnectionRefusedError: [Errno 111] Connection refused\n"
+    "----- Captured stderr setup -----\nProcess Process-1:\nTraceback (most recent call last):\n"
+    '  File "/ci/server.py", line 3, in serve\n    bind()\nOSError: address is in use\n',
+    {"kind": "exception", "fatal": False, "cause": "address is in use", "test": "test_read"},
+)
+sample(
+    "a race, then an abort",
+    """
+    WARNING: ThreadSanitizer: data race (pid=4)
+      Write of size 8 at 0x7b04 by thread T2:
+        #0 cache_put /src/cache.c:9:3 (cache.cpython-314t-x86_64-linux-gnu.so+0x11) (BuildId: ab12)
+    SUMMARY: ThreadSanitizer: data race /src/cache.c:9:3 in cache_put
+    ==================
+    Aborted (core dumped)
+    """,
+    {"kind": "abort", "native_module": "cache.cpython-314t-x86_64-linux-gnu.so"},
+)
+
+# Debuggers and system reports
+
+sample(
+    "gdb with all threads, wrapped frames and the pager",
+    """
+    Thread 1 "python" received signal SIGILL, Illegal instruction.
+    0x00007f01 in dot_kernel () from /env/libblas.so.3
+    (gdb) x/i $pc
+    => 0x7f01 <dot_kernel+17>:	vmovupd (%rsi),%zmm1
+    (gdb) thread apply all bt
+
+    Thread 2 (Thread 0x7f20 (LWP 12) "python"):
+    #0  0x00007f30 in futex_wait (word=0x1) at ../sysdeps/nptl/futex-internal.h:146
+    #1  0x00007f31 in pool_idle () from /env/libpool.so
+    #2  0x00007f32 in start_thread () from /lib/libc.so.6
+
+    Thread 1 (Thread 0x7f21 (LWP 11) "python"):
+    --Type <RET> for more, q to quit, c to continue without paging--c
+    #0  0x00007f01 in dot_kernel ()
+    --Type <RET> for more, q to quit, c to continue without paging--
+       from /env/libblas.so.3
+    #1  0x00007f02 in dot (n=3,
+        x=0x55) at dot.c:9
+    """,
+    {"signature": "illegal-instruction: libblas!dot_kernel", "cause": "AVX-512"},
+)
+sample(
+    "a core with all threads",
+    """
+    Program terminated with signal SIGSEGV, Segmentation fault.
+    #0  __strlen_avx2 () at ../sysdeps/x86_64/multiarch/strlen-avx2.S:74
+    [Current thread is 1 (Thread 0x7f21 (LWP 11))]
+    Thread 2 (Thread 0x7f20 (LWP 12)):
+    #0  0x00007f31 in pool_idle () from /env/libpool.so
+    Thread 1 (Thread 0x7f21 (LWP 11)):
+    #0  __strlen_avx2 () at ../sysdeps/x86_64/multiarch/strlen-avx2.S:74
+    #1  0x00007f02 in __vfprintf_internal (s=0x1, format=0x2 "%s") at vfprintf-internal.c:1688
+    #2  0x00007f03 in ?? () from /env/libtext.so.1
+    """,
+    {"kind": "segfault", "native_module": "libtext.so.1"},
+)
+sample(
+    "gdb continues past a probe",
+    """
+    Program received signal SIGILL, Illegal instruction.
+    0xb6f1 in _armv7_tick () from /lib/libcrypto.so.3
+    (gdb) c
+    Continuing.
+    Program received signal SIGSEGV, Segmentation fault.
+    0xb6f2 in parse () from /env/libxml.so.2
+    """,
+    {"kind": "segfault", "native_module": "libxml.so.2"},
+)
+sample(
+    "a crash that is run again under gdb",
+    """
+    $ python app.py
+    corrupted size vs. prev_size
+    Aborted (core dumped)
+    $ gdb --args python app.py
+    Starting program: /usr/bin/python app.py
+    corrupted size vs. prev_size
+    Program received signal SIGABRT, Aborted.
+    (gdb) bt
+    #0  0x00007f01 in raise () from /lib/libc.so.6
+    #1  0x00007f02 in grow () from /env/libbuf.so
+    """,
+    {"kind": "heap-corruption", "native_module": "libbuf.so"},
+)
+sample(
+    "systemd-coredump",
+    """
+            Signal: 11 (SEGV)
+           Message: Process 41 (python3) of user 1000 dumped core.
+
+                    Stack trace of thread 41:
+                    #0  0x00007f01 n/a (libtile.so.1 + 0x1a2b)
+                    #1  0x00007f02 tile_draw (libtile.so.1 + 0x2000)
+
+                    Stack trace of thread 42:
+                    #0  0x00007f03 poll (libc.so.6 + 0x10)
+                    #1  0x00007f04 loop (libother.so + 0x20)
+                    #2  0x00007f05 start (libother.so + 0x30)
+    """,
+    {"signature": "segfault: libtile+0x1a2b"},
+)
+sample(
+    "lldb stops at exec first",
+    """
+    * thread #2, stop reason = exec
+        frame #0: 0x0000000100014000 dyld`_dyld_start
+    (lldb) c
+    Process 7 resuming
+    * thread #2, queue = 'main', stop reason = EXC_BAD_ACCESS (code=1, address=0x10)
+        frame #0: 0x0000000105000010 _geo.cpython-312-darwin.so`Ring::area(this=0x0) at ring.cc:4:9
+    """,
+    {"signature": "segfault: _geo!Ring::area", "cause": "null pointer"},
+)
+sample(
+    "a macOS report of an abort in another thread",
+    """
+    Exception Type:        EXC_CRASH (SIGABRT)
+    Application Specific Information:
+    abort() called
+
+    Thread 0::  Dispatch queue: com.apple.main-thread
+    0   libidle.dylib                 	       0x100000010 idle + 8
+
+    Thread 3 Crashed:
+    0   libsystem_kernel.dylib        	       0x180000010 __pthread_kill + 8
+    1   libsystem_c.dylib             	       0x180000020 abort + 180
+    2   libsystem_malloc.dylib        	       0x180000030 malloc_vreport + 908
+    3   _codec.abi3.so                	       0x104000040 0x104000000 + 64
+    """,
+    {"kind": "heap-corruption", "signature": "heap-corruption: _codec+0x40"},
+)
+sample(
+    "an .ips file",
+    '{"app_name":"Python","bug_type":"309"}\n{"exception":{"signal":"SIGBUS"},"faultingThread":0,'
+    '"usedImages":[{"name":"libmap.dylib"}],"threads":[{"frames":[{"imageIndex":0,'
+    '"imageOffset":9,"symbol":"map_get","symbolLocation":4}]}]}',
+    {"signature": "bus-error: libmap!map_get"},
+)
+sample(
+    "WinDbg",
+    """
+    ModLoad: 00007ffa`10000000 00007ffa`10100000   C:\\env\\_fast.pyd
+    (1a.2b): Break instruction exception - code 80000003 (first chance)
+    (1a.2b): Access violation - code c0000005 (first chance)
+    VCRUNTIME140!memcpy+0x57:
+    (1a.2b): Access violation - code c0000005 (!!! second chance !!!)
+    0:000> kb
+    00 00007ffa`10001040     : 00000000`00000000 00000000`00000001 : VCRUNTIME140!memcpy+0x57
+    01 00007ffa`20001040     : 00000000`00000000 00000000`00000001 : _fast!PyInit__fast+0x9f10
+    """,
+    {"kind": "segfault", "native_module": "_fast.pyd", "strength": "weak"},
+)
+sample(
+    "a kernel trap",
+    "[ 91.2] traps: pt_main[77] trap invalid opcode ip:7f10 sp:7ffd error:0 in libv.so[7f00+9000]\n",
+    {"kind": "illegal-instruction", "native_module": "libv.so"},
+)
+
+# No crash
+
+sample(
+    "a missing command",
+    f"{START}{PASSED}s.sh: line 2: codecov: command not found\n{DONE.format(127)}",
+)
+sample(
+    "a failed test", f"{START}{READ} FAILED [100%]\n===== 1 failed in 1.00s =====\n{DONE.format(1)}"
+)
+sample(
+    "a handled violation", f"{START}tests/test_io.py .{dump(VIOLATION, 'probe')}.. [100%]\n{PASSED}"
+)
+sample(
+    "a handled violation in a script",
+    f"{dump(VIOLATION, 'probe')}Process finished with exit code 0\n",
+)
+sample(
+    "a handled violation in a worker", f"{START}{dump(VIOLATION, 'f', worker=True)}...\n{PASSED}"
+)
+sample("a DLL that lacks a function", dump("Windows fatal exception: code 0xc0000139", "<module>"))
+sample(
+    "a slow test", f"{START}{READ} {dump('Timeout (0:01:00)!', 'test_read')}PASSED [100%]\n{PASSED}"
+)
+sample(
+    "a panic that Python catches",
+    f"{START}{READ} thread '<unnamed>' panicked at src/a.rs:1:1:\nbad\nFAILED\n{DONE.format(1)}",
+)
+sample("a race alone", "WARNING: ThreadSanitizer: data race (pid=4)\n    #0 f a.c:1 (a.so+0x1)\n")
+sample(
+    "a leak", "==4==ERROR: LeakSanitizer: detected memory leaks\n    #0 0x1 in malloc (a.so+0x1)\n"
+)
+sample("a breakpoint", "Breakpoint 1, f () at a.c:3\n(gdb) bt\n#0  f () at a.c:3\n")
+sample(
+    "Ctrl-C under gdb",
+    "Program received signal SIGINT, Interrupt.\n#0  0x01 in poll () from c.so\n",
+)
+sample(
+    "captured warnings mask nothing",
+    "_____ test_read _____\nE   _queue.Empty\n----- Captured stderr call -----\n"
+    "a.py:1: UserWarning: slow\n  warn(text)\n",
+)
+sample(
+    "crash words that are only quoted",
+    """
+    HEAD is now at 1a2b3c4 Fix Segmentation fault (core dumped)
+    9f8e7d6 free(): invalid pointer on close
+    Work around double free or corruption (out) in the reader
+    Handle exit code 139 in the runner
+    Commit message: "terminate called without an active exception"
+    commit 0123456789012345678901234567890123456789
+    Date:   Mon Jan 5 10:00:00 2026 +0000
+
+        Segmentation fault
+    + echo Segmentation fault
+    Segmentation fault
+    $ test $? -ne 139 || echo "exit code 139"
+    # the job is killed by signal 9 when memory is short
+    db_1 exited with code 137
+    s.sh: line 9:    31 Killed                  Xvfb :99
+    tests/test_a.py::test_b[exit code 139] PASSED [ 10%]
+    tests/test_a.py::test_c[free(): invalid pointer] PASSED [ 20%]
+    tests/test_a.py::test_d SKIPPED (Fatal Python error: Aborted) [ 30%]
+    Check that malloc(): corrupted top size is gone ... ok
+    _____ test_e[Windows fatal exception: access violation] _____
+    returncode = -11
+    text = 'Aborted (core dumped)'
+    E   AssertionError: assert 'a' == 'b'
+    E     - Fatal Python error: Segmentation fault
+    E       terminate called without an active exception
+    ===== short test summary info =====
+    SKIPPED [1] tests/test_a.py:9: Segmentation fault
+    XFAIL tests/test_a.py::test_f - exits with exit code 134
+    FAILED tests/test_a.py::test_g - AssertionError: Fatal Python error: Segmentatio...
+    ===== 1 failed, 139 passed in 137.00s =====
+    """,
+)
+sample(
+    "a step's script, as the web page shows it",
+    """
+    Run cat > expected.txt <<END
+      cat > expected.txt <<END
+      Segmentation fault (core dumped)
+      END
+      shell: /usr/bin/bash -e {0}
+    """,
+)
+sample(
+    "a step's variables",
+    "##[group]Run pytest\nshell: /usr/bin/bash -e {0}\nenv:\n"
+    "  TITLE: Crash with exit code 139\n##[endgroup]\n",
+)
+sample(
+    "but a group that holds output is no script",
+    "##[group]Run tests\nSegmentation fault (core dumped)\n##[endgroup]\n",
+    {"kind": "segfault"},
+)

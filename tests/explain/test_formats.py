@@ -1,0 +1,61 @@
+import pytest
+from log_samples import READ, SAMPLES, START
+
+from crashsite.logs import read_log
+
+
+def shows(text):
+    return read_log(text.encode()).crashes()
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_sample(name):
+    text, expected = SAMPLES[name]
+    crashes = shows(text)
+    assert len(crashes) == len(expected), [crash.signature for crash in crashes]
+    for crash, labels in zip(crashes, expected, strict=True):
+        for key, value in {"fatal": True, **labels}.items():
+            if key == "cause":
+                assert value in crash.cause
+            elif key == "frame":
+                assert next((frame.function for frame in crash.python_stack), None) == value
+            else:
+                assert getattr(crash, key) == value, key
+
+
+def test_a_log_that_just_stops():
+    log = read_log(f"{START}{READ} ".encode())
+    assert log.evidence == []
+    assert log.notes == [f"The log stops in {READ}; nothing in it says why."]
+
+
+def test_a_report_that_only_names_exception_codes():
+    log = read_log(
+        b"We see STATUS_ACCESS_VIOLATION, 0xC0000005, and once 0xC0000374 (STATUS_HEAP)."
+    )
+    assert [crash.kind for crash in log.crashes()] == ["segfault", "heap-corruption"]
+    assert "holds no stack" in log.notes[0]
+
+
+@pytest.mark.parametrize(("flags", "lacks"), [("avx2", True), ("avx512f avx512vl", False)])
+def test_a_report_that_names_a_register_and_lists_its_cpu(flags, lacks):
+    text = f"An illegal instruction on xmm19.\nmodel name : Zen\nflags : fpu sse2 {flags}\n"
+    (crash,) = shows(text)
+    assert crash.instruction.requires == ["avx512f", "avx512vl"]
+    assert ("which this CPU lacks (Zen)" in crash.cause) is lacks
+
+
+def test_a_name_far_from_its_export_stays_out_of_the_signature():
+    def frame(offset, site):
+        return f"{0x7FF000 + offset:016X}{0x7FF000:016X} {site} [<unknown file> @ <unknown>]\n"
+
+    (crash,) = shows(
+        "Unhandled exception caught in c10/util/AbortHandler.h\n"
+        + frame(9000, "glue.dll!unrelated")
+        + frame(23, "ucrtbase.dll!terminate")
+        + frame(6000, "driver.dll!also_unrelated")
+        + frame(132, "pool.dll!Pool::~Pool")
+    )
+    assert [frame.trusted for frame in crash.native_stack] == [False, True, False, True]
+    assert crash.signature == "cpp-exception: pool!Pool::~Pool"
+    assert "escaped the destructor Pool::~Pool" in crash.cause
