@@ -35,7 +35,12 @@ class Image:
 
     def pointer(self, slot: int) -> int | None:
         index = int(self.slots.searchsorted(slot))
-        return int(self.targets[index]) if slot in self.slots[index : index + 1] else None
+        found = index < len(self.slots) and self.slots[index] == slot
+        return int(self.targets[index]) if found else None
+
+    def fixed_pointer(self, slot: int) -> int | None:
+        target = self.pointer(slot)
+        return target if target and self.fixed[self.slots.searchsorted(slot)] else None
 
     def inside(self, addresses: Addresses, kind: str) -> NDArray[np.bool_]:
         """Which addresses lie in a section that is `executable` or `writable`."""

@@ -1,0 +1,72 @@
+"""Audit one ELF or PE file."""
+
+import re
+from dataclasses import dataclass, field
+
+from crashsite.audit._checks import Checks
+from crashsite.audit._program import Program
+from crashsite.audit._report import Finding
+from crashsite.audit._rule_reached import reached
+from crashsite.audit._rule_shared import shared
+from crashsite.audit._rule_stray import stray
+from crashsite.audit._search import Leak, Search
+from crashsite.binaries import demangle, instruction_at
+from crashsite.binaries.image import Image
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    exposed_exports: set[str] = field(default_factory=set)
+    chosen_imports: set[str] = field(default_factory=set)
+    """What it uses of other files from code that knows the CPU."""
+
+
+def audit_image(name: str, image: Image, features: frozenset[str]) -> Outcome:
+    program = Program(image, features)
+    checks = Checks(program)
+    outcome = Outcome(chosen_imports=checks.chosen_imports)
+    if not program.needy:
+        return outcome
+    search = Search(program, checks)
+    leaks: dict[int, Leak] = {}
+    for rule in (stray, reached, shared):
+        for leak in rule(search):
+            leaks.setdefault(leak.function, leak)
+            if rule is not stray:
+                search.found_one()
+    outcome.findings = [_finding(name, search, leaks[function]) for function in sorted(leaks)]
+    outcome.exposed_exports = {leak.root for leak in leaks.values() if leak.rule == "export"}
+    if search.cut_short:
+        outcome.notes.append(
+            f"the search stopped at its limit; {len(program.needy):,} of {len(program.starts):,} "
+            "functions hold instructions that the CPU lacks, guarded or not"
+        )
+    return outcome
+
+
+def _finding(name: str, search: Search, leak: Leak) -> Finding:
+    body = search.body(leak.function)
+    # The most telling instruction is the first of those that need the newest features.
+    row = max(leak.rows, key=lambda index: max(map(_age, body.lacking[index])))
+    address = body.rows[row][0]
+    instruction = instruction_at(body.bytes_of(row), "x86_64", address)
+    start, end = search.program.span(leak.function)
+    return Finding(
+        file=name,
+        function=demangle(search.program.name(leak.function)) or None,
+        start=start,
+        end=end,
+        address=address,
+        instruction=instruction.text if instruction else body.bytes_of(row).hex(" "),
+        requires=instruction.requires if instruction else sorted(body.lacking[row]),
+        missing=sorted(frozenset().union(*(body.lacking[index] for index in leak.rows))),
+        rule=leak.rule,
+        reason=leak.reason,
+        fingerprint=f"{body.fingerprint():08x}",
+    )
+
+
+def _age(feature: str) -> int:
+    return sum(bool(re.match(newer, feature)) for newer in ("avx|fma|bmi", "avx[25]|fma", "avx5"))

@@ -1,0 +1,170 @@
+"""One function, decoded: which of its instructions and calls no CPU check can steer around."""
+
+import bisect
+import functools
+import re
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from crashsite.audit._checks import Checks
+from crashsite.audit._entries import Tables
+from crashsite.audit._program import Program
+from crashsite.audit._tests import Tests, rip_target
+from crashsite.binaries import disassemble, requires
+
+_ENDS = {"ret", "retf", "ud2", "int3", "hlt", "int"}
+# What a table or a string decodes to, where nothing but a pointer says that it is code.
+_DATA = re.compile(
+    r"\?|(in|out)(s[bwd])?|retf|iret\w*|enter|xlatb|cli|sti|loopn?e|[sl]ahf|cmc|int1?|fwait"
+)
+_Key = TypeVar("_Key")
+
+
+class Body:
+    """Rows are the function's instructions, numbered from 0."""
+
+    def __init__(self, program: Program, checks: Checks, tables: Tables, function: int) -> None:
+        self._program = program
+        self.start, self.code = program.span(function)[0], program.code(function)
+        self.rows = [
+            (at, size, mnemonic.rpartition(" ")[2], operands)
+            for at, size, mnemonic, operands in disassemble(self.code, self.start)
+        ]
+        self.successors: dict[int, list[int]] = {}
+        """For the rows that do not simply lead to the next."""
+        self.live: set[int] = set()
+        self._follow()
+        addresses = [row[0] for row in self.rows]
+        suspects = {bisect.bisect(addresses, at) - 1 for at in program.suspects(function)}
+        if self.start in program.unlisted and any(
+            _DATA.fullmatch(self.rows[i][2]) for i in self.live
+        ):
+            suspects = set()
+        self.lacking = {
+            index: missing
+            for index in sorted(suspects & self.live)
+            if (missing := frozenset(requires(self.bytes_of(index))) - program.features)
+        }
+        """By row, the features that the instruction needs and the CPU lacks."""
+        self.callees = self._callees(tables)
+        self.tests = Tests(program, checks, self.rows, self.successors, self.callees).find(
+            self.live
+        )
+        self.visible_tests = {index for index, visible in self.tests.items() if visible}
+
+    @functools.cached_property
+    def open_calls(self) -> set[int]:
+        return self.unavoidable(self.callees, self.tests)
+
+    @functools.cached_property
+    def open_rows(self) -> list[int]:
+        return self.unguarded_rows(self.tests)
+
+    def unguarded_rows(self, tests: Collection[int]) -> list[int]:
+        needed = self.unavoidable(self.lacking, tests)
+        return [index for index, missing in self.lacking.items() if missing & needed]
+
+    def bytes_of(self, index: int) -> bytes:
+        at, size = self.rows[index][:2]
+        return self.code[at - self.start : at - self.start + size]
+
+    def uses(self, registers: str, vex: bool) -> bool:
+        """Whether it uses such registers with, or without, the encodings that AVX brought."""
+        rows = (self.rows[index] for index in self.live)
+        return any(
+            registers in operands and (name[0] == "v") == vex for _, _, name, operands in rows
+        )
+
+    def fingerprint(self) -> int:
+        """Stays the same when the function only moves."""
+        return zlib.crc32(" ".join(self.rows[index][2] for index in sorted(self.live)).encode())
+
+    def _follow(self) -> None:
+        row_at = {row[0]: index for index, row in enumerate(self.rows)}
+        switches = []
+        for index, (_, _, mnemonic, operands) in enumerate(self.rows):
+            if mnemonic in _ENDS:
+                self.successors[index] = []
+            elif mnemonic[0] == "j":
+                target = row_at.get(int(operands, 16)) if operands.startswith("0x") else None
+                after = [] if mnemonic == "jmp" else [index + 1]
+                self.successors[index] = after + ([] if target is None else [target])
+                if mnemonic == "jmp" and not operands.startswith("0x") and "rip" not in operands:
+                    switches.append(index)
+        self._reach(0)
+        # A switch's cases are the code that nothing else leads to. Without a table that bounds the
+        # function, such code may as well be the next function, or data.
+        if self.start not in self._program.unlisted and (
+            switches := [s for s in switches if s in self.live]
+        ):
+            cases: dict[int, list[int]] = {}
+            for index, row in enumerate(self.rows):
+                if index not in self.live and row[2] not in ("nop", "int3"):
+                    cases.setdefault(
+                        switches[max(0, bisect.bisect(switches, index) - 1)], []
+                    ).append(index)
+                    self._reach(index)
+            self.successors |= cases
+
+    def _reach(self, index: int) -> None:
+        pending = [index]
+        while pending:
+            index = pending.pop()
+            while index < len(self.rows) and index not in self.live:
+                self.live.add(index)
+                if index in self.successors:
+                    pending += self.successors[index]
+                    break
+                index += 1
+
+    def _callees(self, tables: Tables) -> dict[int, list[int]]:
+        """By row, the functions that it calls, or that it hands to Python."""
+        program = self._program
+        direct, callees = {}, {}
+        for index in self.live:
+            _, _, mnemonic, operands = self.rows[index]
+            goes = mnemonic == "call" or mnemonic[0] == "j"
+            if goes and operands.startswith("0x"):
+                if not 0 <= (target := int(operands, 16)) - self.start < len(self.code):
+                    direct[index] = target & 0xFFFF_FFFF
+            elif (goes or tables) and (target := rip_target(self.rows[index])):
+                if mnemonic != "lea":
+                    target = program.image.fixed_pointer(target) or -1
+                if goes:
+                    direct[index] = target
+                elif target in tables:
+                    callees[index] = list(tables[target])
+        found = program.holding(np.array(list(direct.values()), np.int64)).tolist()
+        return callees | {i: [f] for i, f in zip(direct, found, strict=True) if f >= 0}
+
+    def unavoidable(self, marks: Mapping[int, Iterable[_Key]], tests: Collection[int]) -> set[_Key]:
+        """Those of the rows' marks that lie ahead of the entry, however the tests come out.
+
+        A mark lies ahead of a branch if it lies on either side, but of a test only if on both.
+        """
+        if not tests or not marks:
+            return {key for keys in marks.values() for key in keys}
+        bits: dict[_Key, int] = {}
+        here, ahead = [0] * len(self.rows), [0] * (len(self.rows) + 1)
+        for index, keys in marks.items():
+            for key in keys:
+                here[index] |= bits.setdefault(key, 1 << len(bits))
+        order = sorted(self.live, reverse=True)
+        for _ in range(8):  # Each pass follows one more backward jump.
+            before = ahead.copy()
+            for index in order:
+                if (successors := self.successors.get(index)) is None:
+                    ahead[index] = here[index] | ahead[index + 1]
+                    continue
+                sides = [ahead[successor] for successor in successors]
+                if len(sides) < (1 if self.rows[index][2] == "jmp" else 2):
+                    sides.append(here[index])  # The other side leaves the function.
+                ahead[index] = functools.reduce(
+                    int.__and__ if index in tests else int.__or__, sides
+                )
+            if ahead == before:
+                break
+        return {key for key, bit in bits.items() if ahead[0] & bit}

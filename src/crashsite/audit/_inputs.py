@@ -1,0 +1,143 @@
+"""The files in a wheel, a folder or a path, each briefly available on disk."""
+
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from crashsite.errors import UserError
+
+MOST_ENTRIES = 200_000
+LARGEST_FILE = 2 << 30
+LARGEST_TOTAL = 16 << 30
+MOST_COMPRESSED = 200
+"""Real wheels shrink about fivefold. This applies to those that unpack to over `_SMALL` bytes."""
+_SMALL = 64 << 20
+_HEAD = 64
+_NOT_READ = {
+    (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe\0\0\0"): "a macOS binary",
+    (b"!<arch>\n",): "a static library",
+    (b"\0asm",): "WebAssembly",
+}
+_BINARY_SUFFIXES = (".so", ".pyd", ".dll", ".exe")
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+
+
+class Member(NamedTuple):
+    name: str
+    path: str | None
+    """Valid until the next member is asked for. None if it is not to be read."""
+    why_not: str = ""
+
+
+def members(path: Path) -> Iterator[Member]:
+    try:
+        if path.is_dir():
+            yield from _in_folder(path)
+        elif path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a regular file.")
+        elif path.suffix in (".whl", ".zip") or _head(path).startswith(b"PK"):
+            yield from _in_wheel(path, "")
+        elif member := _classify(path.name, _head(path), path):
+            yield member
+        else:
+            raise UserError(f"{path} is not a wheel, a folder, or an ELF or PE file.")
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD)
+
+
+def _classify(name: str, head: bytes, path: Path) -> Member | None:
+    # The offset of a PE's header is small, so text that starts with "MZ" has no zeros there.
+    if head.startswith(b"\x7fELF") or (
+        head.startswith(b"MZ") and (head.endswith(b"\0\0") or name.endswith(_BINARY_SUFFIXES))
+    ):
+        return Member(name, str(path))
+    for magics, kind in _NOT_READ.items():
+        if head.startswith(magics):
+            return Member(name, None, kind)
+    if name.endswith(_BINARY_SUFFIXES) and name != path.name:
+        return Member(name, None, "named like a binary, but neither ELF nor PE")
+    return None
+
+
+def _in_folder(folder: Path) -> Iterator[Member]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    paths = [
+        Path(root, name) for root, _, names in os.walk(folder, onerror=refuse) for name in names
+    ]
+    seen = set()
+    for path in sorted(paths, key=lambda path: (path.is_symlink(), path)):
+        if not path.is_file() or (real := path.resolve()) in seen:
+            continue
+        seen.add(real)
+        name = path.relative_to(folder).as_posix()
+        if path.suffix == ".whl":
+            yield from _in_wheel(path, f"{name}/")
+        elif member := _classify(name, _head(path), path):
+            yield member
+
+
+def _in_wheel(path: Path, prefix: str) -> Iterator[Member]:
+    with (
+        path.open("rb") as file,
+        tempfile.TemporaryDirectory(prefix="crashsite-", ignore_cleanup_errors=True) as scratch,
+    ):
+        try:
+            yield from _unpacked(file, path, prefix, Path(scratch))
+        except _ZIP_ERRORS as error:
+            raise UserError(f"Cannot unpack {path}: {error}.") from None
+
+
+def _unpacked(file: IO[bytes], path: Path, prefix: str, scratch: Path) -> Iterator[Member]:
+    archive = zipfile.ZipFile(file)
+    entries = archive.infolist()
+    _check_limits(path, entries)
+    for number, entry in enumerate(entries):
+        if not entry.file_size:
+            continue
+        # The archive's own names never reach the file system.
+        copy = scratch / str(number)
+        with archive.open(entry) as source:
+            head = source.read(_HEAD)
+            if not (member := _classify(prefix + entry.filename, head, copy)):
+                continue
+            if member.path:
+                with copy.open("wb") as target:
+                    target.write(head)
+                    shutil.copyfileobj(source, target, 1 << 20)
+        yield member
+        if os.name != "nt":  # Windows cannot delete a file that may still be mapped.
+            copy.unlink(missing_ok=True)
+
+
+def _check_limits(path: Path, entries: list[zipfile.ZipInfo]) -> None:
+    if len(entries) > MOST_ENTRIES:
+        raise UserError(f"{path} has {len(entries):,} entries; the limit is {MOST_ENTRIES:,}.")
+    total = sum(entry.file_size for entry in entries)
+    if total > LARGEST_TOTAL:
+        raise UserError(
+            f"{path} unpacks to {total:,} bytes; the limit is {LARGEST_TOTAL >> 30} GB."
+        )
+    for entry in entries:
+        if entry.file_size > LARGEST_FILE:
+            problem = f"unpacks to {entry.file_size:,} bytes; the limit is {LARGEST_FILE >> 30} GB"
+        elif entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            problem = "is compressed with something other than deflate"
+        else:
+            continue
+        raise UserError(f"{entry.filename!r} in {path} {problem}.")
+    if total > max(_SMALL, MOST_COMPRESSED * path.stat().st_size):
+        raise UserError(
+            f"{path} unpacks to {total:,} bytes; the limit is {MOST_COMPRESSED} times its size."
+        )

@@ -1,0 +1,59 @@
+"""Relations between millions of functions and addresses, kept in arrays."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from crashsite.binaries.image import Addresses
+
+
+class Links(NamedTuple):
+    """Pairs of numbers, ordered by the first."""
+
+    sources: Addresses
+    targets: Addresses
+
+    @classmethod
+    def of(cls, sources: Addresses, targets: Addresses) -> "Links":
+        keep = (sources >= 0) & (targets >= 0) & (targets < 1 << 32)
+        pairs = distinct(sources[keep] << 32 | targets[keep])
+        return cls(pairs >> 32, pairs & 0xFFFF_FFFF)
+
+    def reversed(self) -> "Links":
+        return Links.of(self.targets, self.sources)
+
+    def at(self, source: int) -> list[int]:
+        low, high = self.sources.searchsorted((source, source + 1))
+        targets: list[int] = self.targets[low:high].tolist()
+        return targets
+
+    def from_any(self, sources: Iterable[int]) -> set[int]:
+        wanted = np.fromiter(sources, np.int64)
+        low = self.sources.searchsorted(wanted)
+        return set(self.targets[between(low, self.sources.searchsorted(wanted, "right"))].tolist())
+
+    def into_any(self, targets: Iterable[int]) -> set[int]:
+        return set(self.sources[np.isin(self.targets, np.fromiter(targets, np.int64))].tolist())
+
+    def closure(self, seeds: Iterable[int]) -> set[int]:
+        reached = frontier = set(seeds)
+        while frontier := self.from_any(frontier) - reached:
+            reached |= frontier
+        return reached
+
+
+def between(lows: Addresses, highs: Addresses) -> Addresses:
+    """All the numbers of several ranges."""
+    counts = highs - lows
+    numbers: Addresses = np.repeat(lows - counts.cumsum() + counts, counts) + np.arange(
+        counts.sum()
+    )
+    return numbers
+
+
+def distinct(values: Addresses) -> Addresses:
+    """Like np.unique, but by sorting, which is quicker here than hashing."""
+    values = np.sort(values)
+    result: Addresses = values[np.diff(values, prepend=-1) != 0]
+    return result

@@ -1,0 +1,156 @@
+"""Which branches of a function may be tests of the CPU.
+
+An answer about the CPU can travel through any structure or argument. So in a binary that ever
+asks, every branch on a flag or an enumeration of unknown origin counts as a test. What does not
+count is a branch on a pointer, a count, a float, or the result of another library's function.
+"""
+
+import re
+
+from crashsite.audit._checks import Checks
+from crashsite.audit._program import Program
+
+_RIP = re.compile(r"\[rip ([+-]) (\w+)\]")
+_PLAIN, _ARGUMENT, _UNKNOWN, _CPU = range(4)
+_REGISTERS = {
+    name: names[0]
+    for names in (
+        *((f"r{x}x", f"e{x}x", f"{x}x", f"{x}l", f"{x}h") for x in "abcd"),
+        *((f"r{x}", f"e{x}", x, f"{x}l") for x in ("si", "di", "bp")),
+        *((f"r{n}", f"r{n}d", f"r{n}w", f"r{n}b") for n in range(8, 16)),
+    )
+    for name in names
+}
+_FULL_WIDTH = set(_REGISTERS.values())
+_ARGUMENTS = {False: ("rdi", "rsi", "rdx", "rcx", "r8", "r9"), True: ("rcx", "rdx", "r8", "r9")}
+_COPIES = {"mov", "movzx", "movsx", "movsxd", "movabs", "lea"}
+_COMPARES = {"cmp", "test", "bt"}
+_COMBINES = {"and", "or", "xor", "not", "shr", "sar", "shl", "sub", "add", "dec", "inc", "neg"}
+_STACK = re.compile(r"\[(rsp( \+ \w+)?|rbp - \w+)\]")
+_BASE = re.compile(r"\[(\w+)")
+Row = tuple[int, int, str, str]
+_State = dict[str, int]
+
+
+def rip_target(row: Row) -> int:
+    """The address that a RIP-relative operand means; 0 if there is none."""
+    match = _RIP.search(row[3])
+    return row[0] + row[1] + int(match[1] + match[2], 0) if match else 0
+
+
+class Tests:
+    """One pass in address order, which tracks where each register's value came from."""
+
+    def __init__(
+        self,
+        program: Program,
+        checks: Checks,
+        rows: list[Row],
+        successors: dict[int, list[int]],
+        callees: dict[int, list[int]],
+    ) -> None:
+        self._program, self._checks, self._rows = program, checks, rows
+        self._successors, self._callees = successors, callees
+        self._unknown = _UNKNOWN if checks.own else _PLAIN
+
+    def find(self, live: set[int]) -> dict[int, bool]:
+        """The rows that may test the CPU, and whether each visibly does."""
+        state: _State = {}
+        # GCC passes its static initialisers a flag and the priority 0xffff.
+        if self._checks.own and not any(
+            r[2] == "cmp" and r[3].endswith(" 0xffff") for r in self._rows
+        ):
+            state = dict.fromkeys(_ARGUMENTS[self._program.image.is_pe], _ARGUMENT)
+        waiting: dict[int, _State] = {}
+        tests = {}
+        asked = False
+        for index in sorted(live):
+            for name, origin in waiting.pop(index, {}).items():
+                if origin > state.get(name, _PLAIN):
+                    state[name] = origin
+            _, _, mnemonic, operands = row = self._rows[index]
+            if (successors := self._successors.get(index)) is None:
+                self._step(index, row, state)
+                asked = asked or mnemonic == "cpuid"
+                continue
+            if mnemonic == "jmp":
+                if not operands.startswith("0x") and self._checks.own:
+                    tests[index] = False
+            elif mnemonic[0] == "j":
+                # After CPUID, the answer goes through too much bit-twiddling to follow.
+                origin = _CPU if asked else state.get("flags", _PLAIN)
+                if origin > _ARGUMENT or (origin and mnemonic in ("je", "jne")):
+                    tests[index] = origin == _CPU
+            for successor in successors:
+                if successor > index + 1 or (mnemonic == "jmp" and successor > index):
+                    later = waiting.setdefault(successor, {})
+                    later |= {k: v for k, v in state.items() if v > later.get(k, _PLAIN)}
+            if mnemonic == "jmp" or not successors:
+                state = {}
+        return tests
+
+    def _step(self, index: int, row: Row, state: _State) -> None:
+        _, _, mnemonic, operands = row
+        first, _, second = operands.partition(", ")
+        place = _REGISTERS.get(first) or (match[0] if (match := _STACK.search(first)) else "")
+        if mnemonic in _COPIES:
+            if place:
+                state[place] = self._origin(second, row, state)
+        elif mnemonic in _COMPARES or mnemonic in _COMBINES:
+            origin = max(self._origin(first, row, state), self._origin(second, row, state))
+            if first == second and mnemonic in ("xor", "sub"):
+                origin = _PLAIN
+            state["flags"] = (
+                origin if origin == _CPU or _is_flag_test(mnemonic, first, second) else _PLAIN
+            )
+            if mnemonic in _COMBINES and place:
+                state[place] = origin
+        elif mnemonic == "call":
+            state.update(dict.fromkeys(_ARGUMENTS[True], _PLAIN), rax=self._result(index, row))
+        elif mnemonic in ("cpuid", "xgetbv"):
+            state.update(dict.fromkeys(("rax", "rbx", "rcx", "rdx"), _CPU))
+        elif mnemonic.startswith(("set", "cmov")):
+            sources = (
+                self._origin(second, row, state),
+                state.get(place, _PLAIN) if second else _PLAIN,
+            )
+            state[place] = max(state.get("flags", _PLAIN), *sources)
+        elif "comis" in mnemonic:
+            state["flags"] = _PLAIN
+        elif first in _REGISTERS and second:
+            origins = (self._origin(operand, row, state) for operand in operands.split(", "))
+            state[place] = max(origins)
+
+    def _origin(self, operand: str, row: Row, state: _State) -> int:
+        if "[" not in operand:
+            return state.get(_REGISTERS.get(operand, "none"), _PLAIN)
+        if "rip" in operand and (address := rip_target(row)):
+            address = self._program.image.fixed_pointer(address) or address
+            known = address in self._checks.variables or address in self._checks.imports
+            return _CPU if known else self._unknown
+        if match := _STACK.search(operand):
+            return state.get(match[0], self._unknown)
+        base = _BASE.search(operand)
+        origin = state.get(_REGISTERS.get(base[1], "none"), _PLAIN) if base else _PLAIN
+        return origin if row[2] == "lea" or origin == _CPU else self._unknown
+
+    def _result(self, index: int, row: Row) -> int:
+        program = self._program
+        slots = [rip_target(row)]
+        for callee in self._callees.get(index, ()):
+            if callee in self._checks.getters:
+                return _CPU
+            slots = program.uses.at(callee) if program.is_stub(callee) else []
+        if not self._checks.imports.isdisjoint(slots):
+            return _CPU
+        imported = [program.image.imports.get(slot) for slot in slots]
+        return _PLAIN if any(imported) and "cmp" not in str(imported) else self._unknown
+
+
+def _is_flag_test(mnemonic: str, first: str, second: str) -> bool:
+    constant = second[:1].isdigit() or second.startswith("-")
+    if first in _FULL_WIDTH or first.startswith("qword"):
+        if mnemonic in ("test", "bt", "and"):
+            return first != second
+        return mnemonic == "cmp" and constant and second != "0"
+    return True
