@@ -10,19 +10,21 @@ import _pytest.capture
 
 from . import link, protocol
 
+_BASE: Any = getattr(_pytest.capture, "FDCaptureBase", _pytest.capture.FDCaptureBinary)
+
 
 class CaptureFiles:
     def __init__(self) -> None:
         self._live: dict[str, Any] = {}
         self._pid = os.getpid()
-        self._original = original = _pytest.capture.FDCaptureBase.__init__
+        self._original = original = _BASE.__init__
 
         def __init__(capture: Any, targetfd: int) -> None:
             original(capture, targetfd)
             if targetfd in (1, 2) and os.getpid() == self._pid:
                 self._adopt(capture, targetfd)
 
-        _pytest.capture.FDCaptureBase.__init__ = __init__  # type: ignore[assignment,method-assign]
+        _BASE.__init__ = __init__
 
     def _adopt(self, capture: Any, fd: int) -> None:
         """The first capture of a stream is pytest's global one; one inside it is a fixture's."""
@@ -53,4 +55,4 @@ class CaptureFiles:
                 self._rehouse(name, capture)
 
     def close(self) -> None:
-        _pytest.capture.FDCaptureBase.__init__ = self._original  # type: ignore[method-assign]
+        _BASE.__init__ = self._original

@@ -72,7 +72,7 @@ def obstacle() -> str | None:
 
 
 def native_threads() -> str | None:
-    """Threads that Python cannot see are harmless only if they stop for a fork, as OpenBLAS's do."""
+    """Threads that Python cannot see are harmless only if they stop for a fork, like OpenBLAS."""
     if len(os.listdir("/proc/self/task")) == 1:
         return None
     pid = fork()

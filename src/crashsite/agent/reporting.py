@@ -32,7 +32,8 @@ def collection_failure(crash: dict[str, Any]) -> pytest.CollectReport:
     """Also stands for a crash that belongs to no test, so that no report ends green."""
     nodeid = crash["test"] or "crashsite"
     longrepr = _longrepr(crash, nodeid.partition("::")[0], 1)
-    return pytest.CollectReport(nodeid, "failed", longrepr, [], _sections(crash, "collection"))
+    sections = _sections(crash, "collection")
+    return pytest.CollectReport(nodeid, "failed", longrepr, [], sections, crashed=True)
 
 
 def closing_reports(

@@ -84,7 +84,7 @@ class Restart:
         yield
 
     def _drop_deadly_hooks(self, config: pytest.Config) -> None:
-        """A conftest hook that crashed after the last test would do so again, before the summary."""
+        """A hook that crashed after the last test would do so again, before the summary."""
         files = {file for c in self._watch.crashes if c["phase"] == "exit" for file in c["files"]}
         for caller in (config.hook.pytest_sessionfinish, config.hook.pytest_terminal_summary):
             for hook in caller.get_hookimpls():

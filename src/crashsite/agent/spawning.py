@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -66,6 +67,8 @@ def succeed(session: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, keeper.RELAYED)
     launch = link.ask("launch", session=session)
     sys.argv[:], sys.path[:] = launch["argv"], launch["path"]
-    import pytest
+    if launch["script"]:
+        import pytest
 
-    sys.exit(pytest.main(launch["args"], launch["plugins"] or None))
+        sys.exit(pytest.main(launch["args"], launch["plugins"] or None))
+    runpy.run_module("pytest", run_name="__main__")

@@ -16,12 +16,15 @@ from typing import Any
 from . import link
 
 _WRITES = os.O_WRONLY | os.O_RDWR
-_ON_PATHS = frozenset(
-    ["open", "os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate", "os.utime", "shutil.rmtree", "sqlite3.connect"]
-)
-_ALWAYS = frozenset(
-    ["fcntl.flock", "fcntl.lockf", "os.exec", "os.fork", "os.forkpty", "os.kill", "os.killpg", "os.posix_spawn", "os.spawn", "os.system", "socket.bind", "socket.connect", "socket.sendto", "subprocess.Popen"]
-)
+_ON_PATHS = {
+    "open", "os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink",
+    "os.truncate", "os.utime", "shutil.rmtree", "sqlite3.connect",
+}  # fmt: skip
+_ALWAYS = {
+    "fcntl.flock", "fcntl.lockf", "os.exec", "os.fork", "os.forkpty", "os.kill", "os.killpg",
+    "os.posix_spawn", "os.spawn", "os.system", "socket.bind", "socket.connect", "socket.sendto",
+    "subprocess.Popen",
+}  # fmt: skip
 
 
 class WarmUp:

@@ -18,7 +18,9 @@ class Workers:
         self._session = session
         self._current: dict[Any, tuple[str, Any, list[pytest.TestReport]]] = {}
         self._replacing = False
-        for name in ("worker_logstart", "worker_collectionfinish", "worker_errordown"):
+        self._reported: set[str] = set()
+        for event in ("logstart", "collectreport", "collectionfinish", "errordown"):
+            name = f"worker_{event}"
             setattr(controller, name, self._around(getattr(self, name), getattr(controller, name)))
 
     @staticmethod
@@ -32,6 +34,14 @@ class Workers:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if current := self._current.get(getattr(report, "node", None)):
             current[2].append(report)
+
+    def worker_collectreport(self, original: Any, node: Any, rep: pytest.CollectReport) -> None:
+        """Each worker reports a crash in collection, and pytest-xdist cannot tell them equal."""
+        if getattr(rep, "crashed", False):
+            if rep.nodeid in self._reported:
+                return
+            self._reported.add(rep.nodeid)
+        original(node, rep)
 
     def worker_collectionfinish(self, original: Any, node: Any, **fields: Any) -> None:
         original(node, **fields)

@@ -107,7 +107,7 @@ class Requests:
         return _LATER
 
     def launch(self, request: Message) -> dict[str, Any]:
-        return self._session.launch
+        return {**self._session.launch, "script": self._session.script}
 
     def options(self, request: Message) -> None:
         self._session.options = request["options"]

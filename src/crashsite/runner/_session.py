@@ -107,8 +107,8 @@ class Session:
             line.send({"crashes": self.crashes})
 
     def remember(self, crash: dict[str, Any]) -> None:
-        self.crashes = [c for c in self.crashes if c["phase"] == "collection" or not c["test"]]
-        self.crashes.append(crash)
+        kept = [c for c in self.crashes if c["phase"] == "collection" or not c["test"]]
+        self.crashes = [*(c for c in kept if c["text"] != crash["text"]), crash]
 
     def ended(self, process: Process, status: int, place: position.Position | None) -> None:
         if process is self.keeper:

@@ -45,15 +45,22 @@ def first_fault(death: Death, memory: _proc.Memory) -> Fault | None:
 
     While a handler runs, the kernel's frame above it holds the fault's stack pointer and pc.
     """
+    recent = [
+        (fault, (fault.registers[CPU.sp], fault.registers[CPU.pc]))
+        for fault in death.thread.faults
+        if fault.signal in FAULTS and fault.registers
+        if time.monotonic() - fault.time < _HANDLER_SECONDS
+    ]
     if death.thread.registers is None:
         return death.fault
-    stack = memory.read(death.thread.registers[CPU.sp], _HANDLER_STACK)
-    for fault in death.thread.faults:
-        recent = time.monotonic() - fault.time < _HANDLER_SECONDS
-        if fault.signal in FAULTS and fault.registers and recent:
-            if struct.pack("QQ", fault.registers[CPU.sp], fault.registers[CPU.pc]) in stack:
-                return fault
-    return death.fault
+    last = death.thread.registers[CPU.sp], death.thread.registers[CPU.pc]
+    first, (sp, pc) = death.fault, last
+    for fault, place in reversed(recent):
+        # The same place again: the handler returned, or found no stack to run on.
+        if place != (sp, pc) and struct.pack("QQ", *place) not in memory.read(sp, _HANDLER_STACK):
+            break
+        first, (sp, pc) = fault, place
+    return first
 
 
 def is_stack_overflow(fault: Fault, mapped: list[_proc.Region]) -> bool:

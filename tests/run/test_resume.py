@@ -1,0 +1,195 @@
+"""After a crash, reporters see one whole run."""
+
+import json
+
+import pytest
+
+MIXED = """
+    import warnings, faults, pytest
+    def test_pass(record_property, record_testsuite_property, tmp_path):
+        record_property("shape", (2, 3))
+        record_testsuite_property("device", "cpu")
+        (tmp_path / "kept").write_text("1")
+        warnings.warn("old spelling", DeprecationWarning)
+    def test_skip(): pytest.skip("no GPU")
+    @pytest.mark.xfail
+    def test_xfail(): assert 0
+    def test_fail(): assert 1 == 2
+    def test_subtests(subtests):
+        for i in range(2):
+            with subtests.test(i=i): pass
+    def test_crash(): faults.write_null()
+    @pytest.mark.xfail
+    def test_xfail_crash(): faults.write_null()
+    def test_crash_again(): faults.give_up()
+    def test_last(tmp_path): assert list(tmp_path.parent.glob("*/kept"))
+"""
+
+
+def test_one_summary_and_one_junit_file(each_way):
+    each_way.write("test_m.py", MIXED)
+    each_way.add_to_conftest(
+        """
+        def pytest_runtest_logreport(report):
+            if report.when == "teardown":
+                with open("hooks.txt", "a") as f: f.write(report.head_line + "\\n")
+        """
+    )
+    result = each_way.pytest("-v", "--basetemp=tmp")
+    assert list(result.outcomes.values()) == (
+        ["passed", "skipped", "skipped", "failed", "passed", "failed", "failed", "failed", "passed"]
+    )
+    assert result.started == list(result.outcomes)
+    assert (each_way.folder / "hooks.txt").read_text().split() == result.started
+    assert "4 failed, 3 passed, 1 skipped, 1 xfailed, 2 warnings" in result.stdout
+    for once in ("test session starts", "test_pass PASSED", "[100%]", "DeprecationWarning: old"):
+        assert result.stdout.count(once) == 1, once
+    properties = [(x.get("name"), x.get("value")) for x in result.junit.iter("property")]
+    assert sorted(properties) == [("device", "cpu"), ("shape", "(2, 3)")]
+
+    again = each_way.pytest("--lf")
+    assert again.started == ["test_fail", "test_crash", "test_xfail_crash", "test_crash_again"]
+
+
+@pytest.mark.parametrize(("option", "last"), [("--maxfail=2", "crash"), ("-x", "fail")])
+def test_a_crash_counts_towards_the_failure_limit(each_way, option, last):
+    each_way.write("test_m.py", MIXED)
+    result = each_way.pytest(option)
+    assert result.started[-1] == list(result.outcomes)[-1] == f"test_{last}"
+    assert result.status == 1
+
+
+@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n1")], ids=["alone", "xdist"])
+def test_coverage_from_before_a_crash_is_kept(each_way, workers):
+    each_way.write("lib.py", "def before():\n    return 1\ndef after():\n    return 2")
+    each_way.write(
+        "test_c.py",
+        """
+        import faults, lib
+        def test_before(): lib.before()
+        def test_crash(): faults.write_null()
+        def test_after(): lib.after()
+        """,
+    )
+    each_way.pytest("-p", "pytest_cov", "--cov=lib", "--cov-report=json", *workers)
+    report = json.loads((each_way.folder / "coverage.json").read_text())
+    assert report["files"]["lib.py"]["executed_lines"] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("mode", ["load", "loadfile", "loadscope", "loadgroup", "worksteal"])
+def test_xdist_runs_each_test_once_however_many_crash(project, mode):
+    for file in "ab":
+        project.write(
+            f"test_{file}.py",
+            f"""
+            import faults, pytest
+            @pytest.mark.parametrize("i", range(6))
+            def test_{file}(i):
+                if i % 2: faults.write_null()
+            """,
+        )
+    result = project.pytest("-p", "xdist", "-n1" if mode == "load" else "-n2", f"--dist={mode}")
+    expected = {f"test_{f}[{i}]": ["passed", "failed"][i % 2] for f in "ab" for i in range(6)}
+    assert result.outcomes == expected
+    assert sorted(result.started) == sorted(expected)
+    assert {crash["role"] for crash in result.crashes} == {"worker"}
+
+
+@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n1")], ids=["alone", "xdist"])
+def test_a_crash_is_never_retried_into_a_pass(project, workers):
+    project.write(
+        "test_once.py",
+        """
+        import os, faults
+        def test_flaky():
+            if not os.path.exists("tried"):
+                open("tried", "w").close()
+                faults.write_null()
+        """,
+    )
+    result = project.pytest("-p", "rerunfailures", "--reruns=2", *workers)
+    assert (result.outcomes, result.started) == ({"test_flaky": "failed"}, ["test_flaky"])
+
+
+@pytest.mark.parametrize(
+    ("hook", "reported"),
+    [
+        ("faults.write_null()", True),
+        ("def pytest_collection_modifyitems(): faults.write_null()", True),
+        ("def pytest_sessionfinish(): faults.write_null()", True),
+        ("def pytest_runtest_logreport(): faults.write_null()", False),
+    ],
+    ids=["import", "collection", "finish", "report"],
+)
+@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n2")], ids=["alone", "xdist"])
+def test_a_crash_in_every_process_does_not_loop(project, hook, reported, workers):
+    project.add_to_conftest(f"import faults\n{hook}")
+    project.write("test_x.py", "def test(): pass")
+    result = project.pytest(*workers)
+    assert result.status != 0
+    assert 1 <= len(result.crashes) <= 4
+    if reported:
+        assert "error" in result.outcomes.values()
+
+
+def test_ids_that_change_between_processes(each_way):
+    each_way.write(
+        "test_ids.py",
+        """
+        import os, faults, pytest
+        @pytest.mark.parametrize("n", range(3), ids=lambda n: f"{os.getpid()}-{n}")
+        def test_n(n):
+            if n == 1: faults.write_null()
+        """,
+    )
+    result = each_way.pytest()
+    assert list(result.outcomes.values()) == ["passed", "failed", "passed"]
+    assert [name[-2] for name in result.started] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("state", "imports"),
+    [
+        ("", 1),
+        ("import threading; t = threading.Timer(99, print); t.daemon = True; t.start()", 2),
+        ("import faults; faults.start_pool()", 2),
+        ("import socket; pair = socket.socketpair()", 2),
+        ("import sqlite3; db = sqlite3.connect('db'); db.execute('vacuum')", 2),
+    ],
+    ids=["clean", "thread", "native thread", "socket", "database"],
+)  # fmt: skip
+def test_a_fork_is_used_only_where_it_is_safe(project, state, imports):
+    project.write(
+        "test_f.py",
+        f"""
+        import os, faults
+        {state}
+        IMPORTED_IN = os.getpid()
+        def note(): print(IMPORTED_IN, file=open("imports.txt", "a"), flush=True)
+        def test_crash(): note(); faults.write_null()
+        def test_after(): note()
+        """,
+    )
+    assert project.pytest().outcomes == {"test_crash": "failed", "test_after": "passed"}
+    assert len(set((project.folder / "imports.txt").read_text().split())) == imports
+
+
+def test_what_a_dead_test_started_makes_way_for_the_successor(each_way):
+    each_way.write(
+        "test_server.py",
+        """
+        import subprocess, sys, faults, pytest
+        HOLD = "import fcntl, time; f = open('lock', 'w'); fcntl.flock(f, 6); print(1, flush=True); time.sleep(99)"
+        @pytest.fixture(scope="session")
+        def server():
+            child = subprocess.Popen([sys.executable, "-c", HOLD], stdout=subprocess.PIPE)
+            assert child.stdout.readline()
+            yield
+            child.kill()
+        def test_crash(server): faults.write_null()
+        def test_after(server): pass
+        """,  # noqa: E501
+    )
+    result = each_way.pytest()
+    assert result.outcomes == {"test_crash": "failed", "test_after": "passed"}
+    assert len(result.crashes) == 1

@@ -1,0 +1,199 @@
+"""With no crash, a run is as it is without us."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pexpect
+import pytest
+from live import Project, eventually, is_gone
+
+WAITING = """
+    import os, subprocess, time, faults
+    def test_crash(): faults.write_null()
+    def test_wait():
+        child = subprocess.Popen(["sleep", "99"], start_new_session=True)
+        with open("pids.tmp", "w") as f: f.write(f"{os.getpid()} {child.pid}")
+        os.rename("pids.tmp", "pids")
+        time.sleep(99)
+    def test_never(): pass
+"""
+
+
+def steady(text):
+    return re.sub(r"in \d+\.\d+s|0x[0-9a-f]+|=+", "", text)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["-v"], ["-s"], ["--collect-only"], ["-k", "nothing"], ["--no-such-option"], ["-Werror"]],
+)
+def test_same_output_and_status(each_way, arguments):
+    each_way.write(
+        "test_plain.py",
+        """
+        import os, signal, sys, threading, faults, pytest
+        def test_output(capfd):
+            print("out"); os.write(2, b"err")
+            assert capfd.readouterr() == ("out\\n", "err")
+            print("to stderr", file=sys.stderr)
+        def test_fails(): print("seen"); assert [1] == [2]
+        def test_handled(): faults.handled(); faults.caught()
+        def test_alone():
+            assert threading.active_count() == 1
+            assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            with pytest.raises(ChildProcessError): os.wait()
+        def test_exit(): pytest.exit("enough", 7)
+        """,
+    )
+    plain = each_way.pytest(*arguments, options=None)
+    ours = each_way.pytest(*arguments)
+    assert (ours.status, ours.stderr) == (plain.status, plain.stderr)
+    assert steady(ours.stdout) == steady(plain.stdout)
+    assert ours.crashes == []
+
+
+def test_standard_input_and_the_order_of_merged_output(project):
+    code = "import os, sys\nfor i, line in enumerate(sys.stdin.buffer): os.write(1 + i % 2, line)"
+    lines = "".join(f"{i}\n" for i in range(50_000))
+    result = project.run(
+        [project.python, "-c", code], stdin=lines.encode(), stderr=subprocess.STDOUT
+    )
+    assert (result.stdout, result.status) == (lines, 0)
+
+
+def test_a_closed_pipe_ends_the_writer(project):
+    line = f"{sys.executable} -m crashsite run -- yes 2>&1 | head -1"
+    assert project.run(["sh", "-c", line], None).stdout == "y\n"
+
+
+def test_a_daemon_outlives_the_command_and_can_still_write(project):
+    result = project.run(["sh", "-c", "(sleep 1; echo late >&2; echo done > daemon) &"])
+    assert (result.stderr, project.wait_for("daemon")) == ("late\n", "done\n")
+
+
+def test_a_terminal_has_colours_a_debugger_and_ctrl_c(project):
+    project.write(
+        "test_t.py",
+        """
+        import time, faults
+        def test_crash(): faults.write_null()
+        def test_fail(): answer = 6 * 7; assert 0
+        def test_wait(): print("wait" + "ing"); time.sleep(99)
+        """,
+    )
+    command = [*project.crashsite, "run", "--timeout=2", "--", *project.command("--pdb", "-s")]
+    env = {**project.env, "TERM": "xterm"}
+    with pexpect.spawn(command[0], command[1:], cwd=project.folder, env=env, timeout=60) as term:
+        term.expect_exact("\x1b[31mF")
+        term.expect_exact("(Pdb) ")
+        term.sendline("!time.sleep(2.5); print(answer + 1)")
+        term.expect_exact("43")
+        term.sendline("continue")
+        term.expect_exact("waiting")
+        term.sendintr()
+        term.expect_exact("2 failed")
+        term.expect_exact("crashsite: segfault")
+        term.expect(pexpect.EOF)
+    assert term.exitstatus == 2
+
+
+@pytest.mark.parametrize("to_group", [False, True])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 2), (signal.SIGTERM, -15)])
+def test_an_interrupt_ends_the_run_and_leaves_nothing(each_way, number, status, to_group):
+    each_way.write("test_w.py", WAITING)
+    process = each_way.start(each_way.command(), start_new_session=True, preexec_fn=_heed_sigint)
+    pids = each_way.wait_for("pids").split()
+    (os.killpg if to_group else os.kill)(process.pid, number)
+    result = each_way.finish(process)
+    assert (result.status, result.started) == (status, ["test_crash", "test_wait"])
+    assert result.crash["test"].endswith("test_crash")
+    assert ("1 failed" in result.stdout) == (number == signal.SIGINT)
+    eventually(lambda: all(map(is_gone, pids)), 5)
+
+
+def _heed_sigint():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def test_a_time_limit_inside_the_command_is_no_crash(project):
+    project.write("test_w.py", WAITING)
+    process = project.start(
+        [
+            "sh",
+            "-c",
+            'echo $$ > root; exec timeout 99 "$@"',
+            "-",
+            *project.command("-k", "wait or never"),
+        ]
+    )
+    project.wait_for("pids")
+    os.kill(int(project.wait_for("root")), signal.SIGALRM)
+    result = project.finish(process)
+    assert (result.status, result.crashes, result.started) == (124, [], ["test_wait"])
+
+
+def test_killing_crashsite_leaves_its_findings_and_no_process(each_way):
+    each_way.write("test_w.py", WAITING)
+    each_way.env["TMPDIR"] = temporary = tempfile.mkdtemp()
+    process = each_way.start(each_way.command())
+    pids = each_way.wait_for("pids").split()
+    process.kill()
+    result = each_way.finish(process)
+    assert result.crash["test"].endswith("test_crash")
+    assert result.findings["exit_status"] is None
+    eventually(lambda: all(map(is_gone, pids)) and not os.listdir(temporary), 10)
+    os.rmdir(temporary)
+
+
+def test_debuggers_and_sanitizers_keep_working(project):
+    project.write("clean.c", "int main(void) { return 0; }")
+    subprocess.run(["gcc", "-fsanitize=address", "clean.c"], cwd=project.folder, check=True)
+    project.write(
+        "test_tools.py",
+        """
+        import ctypes, os, subprocess, time, faults
+        def run(*command): return subprocess.run(command, capture_output=True, text=True)
+        def test_gdb(): assert "exited normally" in run("gdb", "-batch", "-ex", "run", "true").stdout
+        def test_strace(): assert "execve" in run("strace", "true").stderr
+        def test_leaks(): assert run("./a.out").returncode == 0
+        def test_attach():
+            ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1))
+            assert "#0" in run("gdb", "-batch", "-readnever", "-p", str(os.getpid()), "-ex", "bt 1").stdout
+        def test_crash(): time.sleep(0.5); faults.write_null()
+        """,  # noqa: E501
+    )
+    result = project.pytest()
+    assert list(result.outcomes.values()) == ["passed"] * 4 + ["failed"]
+    assert result.crash["native_module"] == "faults.so"
+
+
+@pytest.mark.parametrize("mode", [0o4755, 0o4711], ids=["readable", "unreadable"])
+def test_a_setuid_program_keeps_its_privileges(mode):
+    """Only root can make such a program, and only another user can tell."""
+    as_root = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o777)
+        subprocess.run([*as_root, "install", f"-m{mode:o}", "/usr/bin/id", folder], check=True)
+        project = Project(folder)
+        drop = "os.setgid(65534); os.setuid(65534)" if not as_root else "pass"
+        # Everything is imported first, as that user may not be able to read our files.
+        project.crashsite = [sys.executable, "-c", _AS_USER.format(drop=drop)]
+        result = project.run(["sh", "-c", "./id -u; ./id -ur"])
+    assert result.stdout.split() == ["0", str(os.geteuid() or 65534)]
+
+
+_AS_USER = """
+import ctypes, os, encodings.ascii, encodings.utf_8_sig, crashsite.cli as cli
+import crashsite.cli.run, crashsite.runner._ledger, crashsite.runner._workspace as w, psutil
+import crashsite.capture.linux._death, crashsite.capture.linux._evidence
+w.Workspace.install_agent = lambda *_: None
+{drop}
+ctypes.CDLL(None).prctl(4, 1)
+cli.main()
+"""
