@@ -1,7 +1,7 @@
 """What a project adds to crashsite's knowledge, in `[tool.crashsite]` of its pyproject.toml."""
 
+import os
 import re
-from pathlib import Path
 
 import msgspec
 
@@ -18,16 +18,16 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     causes: tuple[KnownCause, ...] = ()
 
 
-def load_knowledge(folder: Path | None = None) -> Knowledge:
+def load_knowledge(folder: str | os.PathLike[str] | None = None) -> Knowledge:
     """The built-in knowledge, extended by the nearest pyproject.toml at or above `folder`."""
-    start = folder or Path.cwd()
-    files = (parent / "pyproject.toml" for parent in (start, *start.parents))
-    path = next((file for file in files if file.is_file()), None)
-    if path is None:
-        return BUILT_IN
+    here = os.path.abspath(folder or ".")
+    while not os.path.isfile(path := os.path.join(here, "pyproject.toml")):
+        if here == (here := os.path.dirname(here)):
+            return BUILT_IN
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-        if "crashsite" not in text:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read()
+        if not re.search(r"\btool\W+crashsite|\[ *tool *\]", text):
             return BUILT_IN
         tools = msgspec.toml.decode(text, type=_Project).tool
         return _extend(tools.crashsite)

@@ -27,14 +27,14 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     from crashsite.redact import Redactor
 
     knowledge, redactor = load_knowledge(), Redactor()
-    findings = Findings()
+    findings, alone = Findings(), True
     environments: list[Environment] = []
     for file in files:
         name = "standard input" if file == "-" else file
         for log in read_logs(sys.stdin.buffer if file == "-" else file, name, knowledge):
             log.evidence = [redactor.record(evidence) for evidence in log.evidence]
             findings.crashes += log.crashes(knowledge)
-            alone = len(files) == 1 and log.name == name
+            alone = alone and len(files) == 1 and log.name == name
             findings.notes += (redactor.text(n if alone else f"{log.name}: {n}") for n in log.notes)
             if log.environment and log.environment not in environments[:2]:
                 environments.append(log.environment)
@@ -44,4 +44,7 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
         render.show(render.to_json(findings))
     else:
         notes = findings.notes if findings.crashes else ["No crash found.", *findings.notes]
-        render.show(render.summary(findings.crashes, notes, verbose=verbose, knowledge=knowledge))
+        text = render.summary(
+            findings.crashes, notes, verbose=verbose, knowledge=knowledge, name_logs=not alone
+        )
+        render.show(text)

@@ -22,7 +22,7 @@ _AREAS = ("native package", "cpu", "gpu", "build", "python", "variable", "packag
 
 def compare(a: Environment, b: Environment) -> Comparison:
     """Only what both sides record is compared; the notes name the rest."""
-    fields = [name for name in Environment.__struct_fields__ if name != "native_packages"]
+    fields = [name for name in Environment.__struct_fields__ if "_packages" not in name]
     sides = [{name for name in fields if getattr(e, name) not in (None, [], {})} for e in (a, b)]
     shared = sides[0] & sides[1]
     if "executable" in shared and "cpu_features" in shared:
@@ -55,7 +55,11 @@ def _differences(field: str, a: Environment, b: Environment) -> Iterator[Differe
         for name in sorted({*left, *right} if alike else ()):
             pair = left.get(name), right.get(name)
             lone_build = name.endswith(" build") and None in pair
-            if pair[0] != pair[1] and not lone_build:
+            unlisted = field == "packages" and any(
+                side.some_packages and version is None and not (a.some_packages and b.some_packages)
+                for side, version in zip((a, b), pair, strict=True)
+            )
+            if pair[0] != pair[1] and not (lone_build or unlisted):
                 yield Difference(_area(field, name, native), name, *pair)
     elif _text(field, left) != _text(field, right) and not _same_system(field, left, right):
         area = next((x for x in ("cpu", "gpu") if field.startswith(x)), "python")

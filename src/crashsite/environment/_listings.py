@@ -114,6 +114,7 @@ _LINES: tuple[tuple[str, Setter], ...] = (
     (rf"(?:\[conda\] )?({_NAME})\s+({_VERSION})\s+([a-z0-9]\w*)(?:\s+\S+)?$", _conda),
     (rf"({_NAME})\s+(\d+(?:\.\w+)+[\w.!+]*|\d{{4,}})(?:\s+(?:/|[A-Z]:\\).*)?$", _package),
 )
+_SELECTIONS = ("PyTorch version", "[pip", "platform ", "Successfully inst", "Installed ")
 _EDITABLE = r"-e (\S+?)#egg=([\w.-]+)"
 
 _LOG_LISTINGS = {
@@ -133,6 +134,7 @@ def parse(lines: Iterable[str]) -> Environment:
     """What the lines say. Any mix of listings will do, and other text between them."""
     found = Environment()
     for line in lines:
+        found.some_packages = found.some_packages or line.startswith(_SELECTIONS)
         for pattern, setter in _LINES:
             if match := re.match(pattern, line[:20000]):
                 setter(found, match)
@@ -175,7 +177,9 @@ def merge(earlier: Environment | None, later: Environment | None) -> Environment
         return earlier or later
     merged = msgspec.structs.asdict(earlier)
     for name, value in msgspec.structs.asdict(later).items():
-        if isinstance(value, dict):
+        if name == "some_packages":
+            merged[name] = all(e.some_packages or not e.packages for e in (earlier, later))
+        elif isinstance(value, dict):
             merged[name] = merged[name] | value
         elif value not in (None, []):
             merged[name] = value

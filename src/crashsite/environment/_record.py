@@ -1,6 +1,5 @@
 """Describe an interpreter and its machine, without running anything."""
 
-import platform
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +21,8 @@ _GPU_VENDORS = {"0x1002": "AMD", "0x8086": "Intel"}
 
 def record(interpreter: Mapping[str, Any], environ: Mapping[str, str]) -> Environment:
     """`interpreter` is what `crashsite.agent.interpreter.describe` returned in the target."""
+    import platform  # Reading a log needs this module, but not this function.
+
     cpu = _fields("/proc/cpuinfo")
     driver = re.search(r"\d+\.\d+[\d.]*", read_start("/proc/driver/nvidia/version"))
     packages, native = installed(interpreter.get("path", ()))

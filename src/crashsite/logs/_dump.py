@@ -11,7 +11,7 @@ THREAD = re.compile(
     r"(?:(Current thread|Thread) 0x[0-9a-fA-F]+(?: \[.*\])?|(Stack)) \(most recent call first\)"
 )
 _FRAME = re.compile(r'File "([^"]*)", line ([0-9]{1,9}|\?\?\?|-1) in (<[^>]*>|[^\s"]+)')
-_FILLER = re.compile(
+_FILLER = (
     r"Garbage-collecting|<no Python frame>|<Cannot show all|<tstate is freed>|<invalid frame>"
     r"|<freed thread state>|\.\.\.$|Python runtime state:|File "
 )
@@ -48,7 +48,7 @@ def read_dump(lines: Iterable[Line]) -> Dump:
                 current = threads[-1]
         elif line.text == "E":  # a blank line, as pytest quotes it
             continue
-        elif not _FILLER.match(line.text):
+        elif not re.match(_FILLER, line.text):
             stray += 1
             if stray > _STRAY_LINES or _ENDS.search(line.text):
                 break

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
-from crashsite.binaries import demangle
-from crashsite.binaries._demangle import _without_parameters, _without_return_type
 from crashsite.logs._lines import Line
 from crashsite.model import NativeFrame
 
@@ -40,7 +39,10 @@ def frame(
     return NativeFrame(module or None, name, offset, trusted, file, int(line) if line else None)
 
 
+@lru_cache(maxsize=4096)
 def _name(symbol: str) -> str | None:
+    from crashsite.binaries._demangle import _without_parameters, _without_return_type, demangle
+
     symbol = re.sub(r" \[clone .*|\[abi:\w+\]|::h[0-9a-f]{16}$|@plt$", "", symbol[:1000])
     if "(" in symbol or (" " in symbol and not symbol.startswith(("<", "-[", "+["))):
         symbol = _without_return_type(_without_parameters(symbol))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 LONGEST_LINE = 4096
-"""Of a longer line, only this many bytes are read."""
+"""Of a longer line, only this many bytes are read: its start and its end."""
 
 _LINE = re.compile(rb"[^\r\n]{1,65536}")
 _ESCAPE = re.compile(
@@ -25,7 +25,7 @@ _WRAPPERS = (
     r"#\d+ \d+\.\d+(?: |$)|\d+\.\d{3} (?=\D)",  # docker build
     r"\[ *\d+(?:\.\d+)?s\] ?",
     r"[\w.-]+[-_]\d+ +\| ?",  # docker compose
-    r"(?:> ?)*>(?: (?! {2,6}[a-z@])|$)",  # quoted in a mail or an issue; not pytest's source marker
+    r"(?:> ?){0,8}>(?: |$)",  # quoted in a mail or an issue
     r"##\[(?:error|warning|debug)\]|<(?:pre|code)>|```(?=\w* )|\u2502 ",
     r"(?P<writer>\([\w.:<> -]{1,80} pid=\d+[^)]{0,40}\)|\[(?:rank|default)\d+\]:"
     r"|\[\d+,\d+\]<std(?:err|out)>:|\[[\w.-]+:\d+(?: *:\d+:\d+)?\](?= )) ?",
@@ -46,7 +46,7 @@ class Line(NamedTuple):
 class Window:
     """A stretch of a log, addressed by offsets from the log's start. Blank lines are skipped."""
 
-    def __init__(self, data: bytes | bytearray, base: int = 0) -> None:
+    def __init__(self, data: bytes, base: int = 0) -> None:
         self.data = data
         self.base = base
 
@@ -60,6 +60,15 @@ class Window:
         start = self._line_start(at, max(0, at - LONGEST_LINE * 3 // 4))
         rest = _LINE.match(self.data, at, start + LONGEST_LINE)
         return self._clean(start, rest.end() if rest else at)
+
+    def skip_middle(self, offset: int) -> int:
+        """`offset`, or if it is far from both ends of a long line, where that line is read again."""
+        at, reach = offset - self.base, LONGEST_LINE * 3 // 4
+        if at < reach or self._line_start(at, at - reach) > at - reach:
+            return offset
+        ends = (self.data.find(end, at, at + (1 << 19)) for end in (b"\n", b"\r"))
+        end = min((end for end in ends if end >= 0), default=min(len(self.data), at + (1 << 19)))
+        return max(offset, self.base + end - LONGEST_LINE // 4)
 
     def after(self, offset: int, writer: str | None = None) -> Iterator[Line]:
         """The lines from `offset` on, less those of writers other than `writer`."""
@@ -78,7 +87,7 @@ class Window:
             end = start - 1 if self.data[start - 1 : start] in (b"\n", b"\r") else start
 
     def raw(self, start: int, end: int) -> bytes:
-        return bytes(self.data[max(0, start - self.base) : max(0, end - self.base)])
+        return self.data[max(0, start - self.base) : max(0, end - self.base)]
 
     def find(self, text: str, start: int, end: int, *, last: bool = False) -> int | None:
         """Where `text` stands between two offsets, as it was written."""
@@ -100,7 +109,7 @@ class Window:
         return Line(text, self.base + start, self.base + end, indent, writer)
 
 
-def unwrapped(line: bytes | bytearray) -> tuple[str, int, str | None]:
+def unwrapped(line: bytes) -> tuple[str, int, str | None]:
     """A line's text, indentation and writer."""
     text = line.decode(errors="replace")
     if not text.isprintable() or "^[" in text or "#" in text or not text.isascii():

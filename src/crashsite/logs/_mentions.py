@@ -16,7 +16,7 @@ _NAMED_CODE = r"\b(0x[cC]0[0-9a-fA-F]{6})\W{1,4}(?:STATUS_[A-Z_]+|[Aa]ccess viol
 _REGISTER = r"\b(?:zmm\d\d?|[xy]mm(?:1[6-9]|2\d|3[01]))\b"
 
 
-def mentioned(data: bytes | bytearray) -> list[Evidence]:
+def mentioned(data: bytes) -> list[Evidence]:
     """In a log, such words are names and titles, so only other text is read for them."""
     text = data.decode(errors="replace")
     found: dict[int, Evidence] = {}

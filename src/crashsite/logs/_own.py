@@ -21,14 +21,19 @@ def diagnosed(sightings: list[Sighting]) -> list[Evidence]:
             crash = sighting.evidence
             if sighting.teller is not teller or not isinstance(crash, Crash):
                 continue
-            for test in (crash.test, *sighting.also):
+            for test, phase in [
+                (crash.test, crash.phase),
+                *((test, None) for test in sighting.also),
+            ]:
                 known = again[crash.group, test] if test else again_in_group[crash.group]
                 again[crash.group, test] -= 1
                 again_in_group[crash.group] -= 1
                 if known <= 0 or again_in_group[crash.group] < 0:
                     told[crash.group, test] += 1
                     groups[crash.group] += 1
-                    crashes.append((sighting.start, msgspec.structs.replace(crash, test=test)))
+                    crashes.append(
+                        (sighting.start, msgspec.structs.replace(crash, test=test, phase=phase))
+                    )
     return [crash for _, crash in sorted(crashes, key=lambda pair: pair[0])]
 
 

@@ -43,7 +43,7 @@ def is_echoed(window: Window, line: Line) -> bool:
     end = window.find("##[endgroup]", line.end, far_on)
     start = window.find("##[", far_back, line.start, last=True) if end else None
     if end and start is not None and window.raw(start, start + 13) == b"##[group]Run ":
-        return any(window.find(word, start, end) for word in (" shell: ", "\nshell: ", " with:"))
+        return any(window.find(word, start, end) for word in ("shell: ", "with:"))
     shell = window.find("shell: ", line.end, end or far_on)
     if shell is None or not window.line(shell).text.startswith("shell: "):
         return False
@@ -61,19 +61,21 @@ def _is_printed_by_script(window: Window, line: Line) -> bool:
 
 
 def _is_listed(window: Window, line: Line) -> bool:
-    """In the source of a failed test, or in the body of a commit message."""
+    """In the source or the diff of a failed test, or in the body of a commit message."""
     near = line.start - 16384
     if line.indent >= 4 and window.find("Date: ", near, line.start) is not None:
-        outer = (x for x in islice(window.before(line.start), 60) if x.indent < 4)
+        outer = (x for x in islice(window.before(line.start), 60) if x.indent < line.indent)
         if next(outer, line).text.startswith("Date: "):
             return True
-    if window.find("def ", near, line.start) is None:
+    if all(window.find(word, near, line.start) is None for word in ("def ", "assert ")):
         return False
     in_function = False
     for earlier in islice(window.before(line.start, near), 150):
         text = earlier.text
         if FAILURE_HEADER.match(text) or text.startswith("_ _ _"):
             return in_function
+        if re.match(r"FAILED \S.* - (?:AssertionError: )?assert ", text):
+            return line.indent > earlier.indent
         if text.startswith("E ") or re.match(_RULE, text):
             return False
         if earlier.indent < 4 and place_of(text):

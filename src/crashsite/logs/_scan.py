@@ -58,35 +58,44 @@ class Scan:
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = chunks
-        self._buffer = bytearray()
-        self.window = Window(self._buffer)
-
-    @property
-    def end(self) -> int:
-        return self.window.base + len(self._buffer)
+        self._held: deque[bytes] = deque()
+        self._start = self.end = 0
+        self.window = Window(b"")
 
     def __iter__(self) -> Iterator[int]:
         pending: deque[tuple[int, Callable[[], list[int]]]] = deque()
         with ExitStack() as stack:
-            pool = None
+            pool, tail = None, b""
             for chunk in self._chunks:
-                start, tail = self.end, bytes(self._buffer[-_OVERLAP:])
-                self._buffer += chunk
-                pending.append(
-                    (start, partial(_search, tail + chunk[:_OVERLAP], start - len(tail)))
-                )
+                start, self.end = self.end, self.end + len(chunk)
+                self._held.append(chunk)
+                seam = partial(_search, tail + chunk[:_OVERLAP], start - len(tail))
+                tail = (tail + chunk[-_OVERLAP:])[-_OVERLAP:]
                 search: Callable[[], list[int]] = partial(_search, chunk, start)
                 if start > _AHEAD:  # The search releases the GIL, so reading goes on meanwhile.
                     from concurrent.futures import ThreadPoolExecutor
 
                     pool = pool or stack.enter_context(ThreadPoolExecutor(2))
                     search = pool.submit(search).result
-                pending.append((self.end, search))
+                pending += (start, seam), (self.end, search)
                 while pending[0][0] < self.end - _AHEAD - _IN_FLIGHT:
                     done, search = pending.popleft()
-                    yield from search()
-                    if (spent := done - _BEHIND - self.window.base) > 0:
-                        del self._buffer[:spent]
-                        self.window.base += spent
+                    if found := search():
+                        self._show(found[0] - _BEHIND, found[-1] + _AHEAD)
+                        yield from found
+                    while self._start + len(self._held[0]) < done - _BEHIND:
+                        self._start += len(self._held.popleft())
+            self._show(self._start, self.end)
             for _, search in pending:
                 yield from search()
+
+    def _show(self, start: int, end: int) -> None:
+        """Chunks are copied only where there is a marker, which in most of a log there is not."""
+        window, parts, at = self.window, [], self._start
+        start, end = max(start, at), min(end, self.end)
+        if window.base <= start and end <= window.base + len(window.data):
+            return
+        for chunk in self._held:
+            parts.append(memoryview(chunk)[max(0, start - at) : max(0, end - at)])
+            at += len(chunk)
+        window.data, window.base = b"".join(parts), start

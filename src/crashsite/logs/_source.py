@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import IO
 
@@ -54,24 +55,20 @@ class Unpacker:
 
     def texts(self, source: Source, name: str) -> Iterator[tuple[str, Iterator[bytes]]]:
         """Each text in `source` as its name and chunks, to be used up before the next is taken."""
-        try:
+        with _named_errors(name):
             if isinstance(source, str | os.PathLike):
                 with open(source, "rb") as file:
                     yield from self._open(file, name, 0)
             else:
                 stream = io.BytesIO(source) if isinstance(source, bytes) else source
                 yield from self._open(stream, name, 0)
-        except UserError:
-            raise
-        except Exception as error:  # Each archive module has exceptions of its own.
-            raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
     def _open(
         self, file: IO[bytes], name: str, depth: int
     ) -> Iterator[tuple[str, Iterator[bytes]]]:
         if depth > MAX_NESTING:
             raise UserError(f"{name}: archives are nested more than {MAX_NESTING} deep")
-        head = file.read(8192)
+        head = self._read(file, 8192, name)
         whole = _Peeked(head, file)
         if packer := next((p for magic, p in _PACKERS.items() if head.startswith(magic)), None):
             self._packed = self._packed or whole
@@ -86,14 +83,14 @@ class Unpacker:
             with zipfile.ZipFile(file) as archive:
                 for entry in archive.infolist():
                     with archive.open(entry) as inner:
-                        yield from self._open(inner, f"{name}:{entry.filename}", depth + 1)
+                        yield from self._open(inner, _inner(name, entry.filename), depth + 1)
         elif head[257:262] == b"ustar" and b"\0" in head[:257]:
             import tarfile
 
             with tarfile.open(fileobj=io.BufferedReader(whole), mode="r|") as tar:
                 for member in tar:
                     if member.isfile() and (content := tar.extractfile(member)):
-                        yield from self._open(content, f"{name}:{member.name}", depth + 1)
+                        yield from self._open(content, _inner(name, member.name), depth + 1)
         else:
             yield from self._text(head, file, name, depth)
 
@@ -112,16 +109,24 @@ class Unpacker:
         else:
             raise UserError(f"{name}: this is a binary file, not text")
 
+    def _read(self, file: IO[bytes], size: int, name: str) -> bytes:
+        if self._packed is None:
+            return file.read(size)
+        # Small steps, so that what comes before the cut in a broken download is not lost.
+        parts = []
+        try:
+            while size > 0 and (part := getattr(file, "read1", file.read)(size)):
+                parts.append(part)
+                size -= len(part)
+        except EOFError:
+            if (note := f"{name} is cut short; it was read as far as it goes.") not in self.notes:
+                self.notes.append(note)
+        return b"".join(parts)
+
     def _chunks(self, file: IO[bytes], name: str) -> Iterator[bytes]:
-        read = file.read if self._packed is None else getattr(file, "read1", file.read)
         while True:
-            try:
-                chunk = read(CHUNK)
-            except EOFError:
-                self.notes.append(f"{name} is cut short; it was read as far as it goes.")
-                return
-            except Exception as error:
-                raise UserError(f"{name}: {error}") from None
+            with _named_errors(name):
+                chunk = self._read(file, CHUNK, name)
             if not chunk:
                 return
             self._unpacked += len(chunk)
@@ -132,6 +137,17 @@ class Unpacker:
             yield chunk
 
 
+@contextmanager
+def _named_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Each archive module has exceptions of its own.
+        why = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise UserError(f"{name}: {why}") from None
+
+
 def _short_lined(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     unbroken = 0
     for chunk in chunks:
@@ -139,6 +155,11 @@ def _short_lined(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         if unbroken > MAX_LINE:
             raise UserError(f"{name}: a line is longer than {MAX_LINE >> 20} MB")
         yield chunk
+
+
+def _inner(archive: str, member: str) -> str:
+    """A member's name comes from the archive, and may be shown in an error."""
+    return f"{archive}:" + re.sub(r"[^\w ./()+,=@-]", "?", member)
 
 
 def joined(chunks: Iterator[bytes], name: str) -> bytes:

@@ -25,7 +25,7 @@ def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
     own: list[Sighting] = []
     done = listings = 0
     for offset in scan:
-        if offset < done:
+        if offset < done or offset < (done := window.skip_middle(offset)):
             continue
         line = window.line(offset)
         done = max(line.end, offset + 1)
@@ -65,7 +65,7 @@ def _sight(window: Window, line: Line) -> Sighting | None:
 
 def _is_replayed(window: Window, line: Line) -> bool:
     """docker build prints the last lines of a failed step again, with the same times."""
-    timed = re.search(rb"(?:^|[ Z])(?:#\d+ )?(\d+\.\d+ .*)", window.raw(line.start, line.end))
+    timed = re.search(rb"(?<![\d.:])(\d+\.\d+ .*)", window.raw(line.start, line.end))
     if not timed or window.find("------", line.start - 8192, line.start) is None:
         return False
     said = timed[1].decode(errors="replace")

@@ -42,9 +42,11 @@ _SAYINGS = (
     _Saying("libc++abi", r"libc\+\+abi(?:\.dylib)?: (?:terminat|Pure virtual)", more=4),
     _Saying("AbortHandler", r"Unhandled exception caught in c10/util/AbortHandler\.h"),
     _Saying("Fatal Python", rf"Fatal Python error: (?!{SIGNAL_BANNERS}|Fatal Python)\w"),
-    _Saying("thread: [", r"(?:\S+:\d+: .{0,900})?block: \[[\d,]+\], thread: \[[\d,]+\] ", False),
     _Saying(
-        "Assertion", r"(?:[\w.-]+: )?(?<![\w/.-])[^\s:]+:\d+: .*Assertion [`'].*['`] failed\.?$"
+        "thread: [", r"(?:(?<!\S)\S+:\d+: .{0,900})?block: \[[\d,]+\], thread: \[[\d,]+\] ", False
+    ),
+    _Saying(
+        "Assertion", r"(?<![\w/.-])(?:[\w.-]+: )?[^\s:]+:\d+: .*Assertion [`'].*['`] failed\.?$"
     ),
     _Saying("Assertion", r"Assertion failed: (?:.*, file .*, line \d+\.?|.* \(\S+: \w+: \d+\))$"),
     _Saying("Assertion", r"Inconsistency detected by ld\.so: "),
@@ -53,13 +55,14 @@ _SAYINGS = (
     _Saying("bytes failed", r"memory allocation of \d+ bytes failed$"),
     _Saying("aborting", r"thread (?:caused non-unwinding panic|panicked while \w+.*)\. aborting"),
     _Saying("fatal runtime", r"fatal runtime error: "),
-    _Saying("runtime error: ", r"\S+:\d+:\d+: runtime error: ", False),
+    _Saying("runtime error: ", r"(?<!\S)\S+:\d+:\d+: runtime error: ", False),
     _Saying("Sanitizer", r"==\d+== ?ERROR: (?!Leak)\w+Sanitizer:? "),
     _Saying(
-        "Check failed", rf"(?:{_GLOG}|\[?\S+ \S+ [CF] \d+ \d+\]? \S+ +|F \S+:\d+\] ).*Check failed"
+        "Check failed",
+        rf"(?:{_GLOG}|(?<!\S)\S+ \S+ [CF] \d+ \d+\]? \S+ +|F \S+:\d+\] ).*Check failed",
     ),
     _Saying("Check failed", r"\[(?:FATAL|libprotobuf FATAL)[^]]*\].*Check failed"),
-    _Saying("F", rf"(?<!\w){_GLOG}|(?<=: )F \S+\.(?:cc|h|cpp):\d+\] "),
+    _Saying("] ", rf"(?<!\w){_GLOG}|(?<=: )F \S+\.(?:cc|h|cpp):\d+\] "),
     _Saying("OMP: Error", r"OMP: Error #\d+: "),
     _Saying("libgomp", r"libgomp: (?:Thread creation failed|Out of memory)"),
     _Saying("LLVM ERROR", r"LLVM ERROR: "),

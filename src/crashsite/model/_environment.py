@@ -12,6 +12,8 @@ class Environment(Struct, kw_only=True):
     packages: dict[str, str] = {}
     native_packages: list[str] = []
     """Those of `packages` that are known to hold compiled code."""
+    some_packages: bool = False
+    """Whether `packages` is only a selection, so that one which it lacks may still be there."""
     cpu: str | None = None
     cpu_features: list[str] = []
     gpus: list[str] = []

@@ -54,6 +54,7 @@ def summary(
     *,
     verbose: bool = False,
     knowledge: Knowledge = BUILT_IN,
+    name_logs: bool = False,
 ) -> str:
     """Each distinct crash once, with its count. Styled for `click.echo`."""
     groups: dict[tuple[str, bool], list[Crash]] = {}
@@ -65,14 +66,19 @@ def summary(
         lines = [style(f"crashsite: {headline(first)}{count}", fg="red", bold=True)]
         lines.append(describe(first, verbose=verbose, knowledge=knowledge))
         tests = list(dict.fromkeys(c.test for c in others if c.test and c.test != first.test))
-        if not verbose and len(tests) > _TESTS:
-            tests[_TESTS:] = [f"and {len(tests) - _TESTS} more"]
         if tests:
-            lines.append(_row("also in", tests))
+            lines.append(_row("also in", tests if verbose else _few(tests)))
+        if name_logs:
+            logs = list(dict.fromkeys(crash.log or "" for crash in (first, *others)))
+            lines.append(_row("log", logs if verbose else _few(logs)))
         blocks.append("\n".join(lines))
     if notes:
         blocks.append("\n".join(f"crashsite: {printable(note)}" for note in notes))
     return "\n\n".join(blocks)
+
+
+def _few(names: list[str]) -> list[str]:
+    return names[:_TESTS] + [f"and {len(names) - _TESTS} more"] * (len(names) > _TESTS)
 
 
 def _telling(stack: Sequence[NativeFrame], knowledge: Knowledge) -> list[NativeFrame]:

@@ -11,6 +11,7 @@ from crashsite.model import Evidence
 _NODE_DOWN = r"\[(gw\d+)\] node down: Not properly terminated"
 _CRASHED = r"worker '(gw\d+)' crashed while running (['\"])(.*)\2"
 _RAISED = r"^(?:E +|(?:FAILED|ERROR) \S.* - )?[\w.]*"
+_HINT = r"[Ww]orker|Process(?:Pool|Error|Exited)|CRASHED|where "
 _CHILDREN = (
     rf"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>{SIGNAL})",
     rf"{_RAISED}: DataLoader worker \(pid.*\) exited unexpectedly"
@@ -34,6 +35,8 @@ def read(window: Window, line: Line) -> Sighting | None:
             return None
         evidence = Evidence(role="worker", test=told[3] if told.re.groups > 1 else None)
         return Sighting(Teller.XDIST, evidence, line.start, line.end, worker=told[1])
+    if not re.search(_HINT, line.text):
+        return None
     match = next(filter(None, (re.search(pattern, line.text) for pattern in _CHILDREN)), None)
     # An assertion that shows a child's status is the one comparison that tells of a death.
     if not match or ("where" not in match[0][:20] and is_quoted(window, line, _lead(match))):

@@ -88,7 +88,7 @@ def failure_frames(window: Window, line: Line) -> list[PythonFrame]:
     start, header = failure_before(window, line.start)
     frames, function = [], None
     for earlier in islice(window.after(start), _LONGEST_REPORT if header else 0):
-        if defined := re.match(r"(?:> *)?(?:async )?def (\w+)\(", earlier.text):
+        if defined := re.match(r"(?:async )?def (\w+)\(", earlier.text):
             function = function or defined[1]
         elif at := re.match(r"(\S+\.py):(\d{1,9}):(?: in (\S+)| \w+|)$", earlier.text):
             if name := at[3] or function:

@@ -38,7 +38,7 @@ def read(window: Window, line: Line) -> Sighting | None:
     dump = read_dump(window.after(line.end, line.writer))
     evidence = _announced(text, followed=dump.end is not None)
     # A real dump can follow any output on its line, but a quoted one has no stack below it.
-    glued = dump.end is not None and not re.match(r"(?:E +)?[-+?] ", lead)
+    glued = dump.end is not None and "\\n" not in text and not re.match(r"(?:E +)?[-+?] ", lead)
     if evidence is None or is_quoted(window, line, "" if glued else lead):
         return None
     evidence.python_stack = dump.current

@@ -17,7 +17,7 @@ _HEADLINE = (
     r"|(?P<collection> in collection)| in (?P<test>.+?)"
     r"(?: \((?P<phase>collection|setup|call|teardown|exit)\))?)?(?:, (?P<count>\d{1,5}) times)?$"
 )
-_ROW = r"(cause|message|executing|native|python|signature|next|also in) {2,}(.*)"
+_ROW = r"(cause|message|executing|native|python|signature|next|also in|log) {2,}(.*)"
 _SIGNATURE = r"signature +(.*?) +\[([0-9a-f]{10}), (strong|medium|weak)\]$"
 
 
@@ -51,7 +51,7 @@ def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | N
     end = line.end
     for later in islice(window.after(end), 10000):
         more = "::" in later.text and " " not in later.text.partition("[")[0]
-        if not (re.match(r"(?:next|also in) {2,}", later.text) or later.indent > 10 or more):
+        if not (re.match(r"(?:next|also in|log) {2,}", later.text) or later.indent > 10 or more):
             break
         texts.append(later.text)
         end = later.end

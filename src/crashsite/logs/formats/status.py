@@ -20,7 +20,7 @@ _CORE = r" *\((?:core dumped|[^()]*(?:dump|core)[^()]*)\)"
 _COMMAND = r"(?: +(?P<command>.*))?$"
 _CODE = rf"(?P<code>{CODE})"
 _SHELL = (
-    rf"(?<!\S)(?:\S+: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?{_NAME}{_COMMAND}",
+    rf"(?<!\S)(?:\S{{1,300}}: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?{_NAME}{_COMMAND}",
     rf"zsh: {_NAME}{_COMMAND}",
     rf"{_NAME}{_CORE}(?: {{1,20}}(?P<command>\S*(?:[/.]|py)\S*.*))?$",
     rf"(?=[A-Z])(?P<bare>){_NAME}(?: {{2,}}(?P<command>[^\s\[].*))?$",
@@ -31,21 +31,31 @@ _FINAL = (
     rf"ERROR: (?:Job failed: .*exit (?:code|status)|script returned exit code) {_CODE}",
     rf"Exited with code exit status {_CODE}",
     rf"The command .* exited with (?:status )?{_CODE}",
-    rf"(?<!\S)\S+: exit {_CODE} \([\d.]+ seconds\)",  # tox
+    rf"(?<!\S)\S{{1,300}}: exit {_CODE} \([\d.]+ seconds\)",  # tox
 )
 _ENDED = r"(?i:exit|fail|died|dead|finish|complete|return|terminat|crash|error|ended|kill|abort)"
-_WRAPPERS = (
-    rf"g?make(?:\[\d+\])?: \*\*\* \[.*\] (?:Error {_CODE}|{_NAME})",
+_MAKE = (rf"g?make(?:\[\d+\])?: \*\*\* \[.*\] (?:Error {_CODE}|{_NAME})",)
+_SIGNALLED = (
     r"(?i:(?:killed|terminated|interrupted|crashed|died|exited|exiting|failed|aborted|stopped)"
     r"(?: \w+)? (?:by|with|on|due to|from)|received|caught|got|uncaught target|fatal)"
     rf"(?:(?i: (?:fatal |the )?signal:? )|(?: <Signals\.| )(?=SIG))(?P<signal>{SIGNAL})",
     r"(?:Signal:?|code=(?:dumped|killed),|EXIT STRING: .*\(signal|\(signal:) (?:status=)?"
     r"(?P<signal>\d+)(?: \((?:SIG\w+\) received|[A-Z]{3,4}\))|/|\)|, SIG)",
+)
+_EXITED = (
     rf"(?:{_ENDED}.{{0,300}}?|^|\()(?i:\b(?:exit[ _]?(?:code|status|value)|return[ _]?code)"
     rf"|(?<=exited) with(?: status| code)?|(?<=failed) with code)(?: of| was| is)?(?! = )"
     rf"[\s:=('\"]*{_CODE}",
-    r"^(?P<code>-107374\d{4}|322122\d{4})$",
 )
+_TABLE = (
+    (Teller.SHELL, ("fault", "abort", "bus e", "instruction", "point e", "trap", "killed"), _SHELL),
+    (Teller.WRAPPER, ("exit",), _FINAL),
+    (Teller.WRAPPER, ("make",), _MAKE),
+    (Teller.WRAPPER, ("sig", "code="), _SIGNALLED),
+    (Teller.WRAPPER, ("exit", "code"), _EXITED),
+    (Teller.WRAPPER, ("-107374", "322122"), (r"^(?P<code>-?\d{10})$",)),
+)
+"""Patterns are tried, and so compiled, only for a line that holds one of their hints."""
 _PROGRESS = r"(?:PASSED|FAILED|SKIPPED|XFAIL|\d+%\])?"
 """What a shell's first word can be glued to."""
 _HELPERS = r"(?:\(core dumped\) +)?(?:\S*/)?(?:Xvfb|sleep|tail|watch|nohup|\w*-server|ssh-agent)\b"
@@ -54,11 +64,12 @@ _SERVICE = r"[\w.-]+[-_]\d+ exited with code 137"
 
 
 def read(window: Window, line: Line) -> Sighting | None:
-    for teller, patterns in ((Teller.SHELL, _SHELL), (Teller.WRAPPER, _FINAL + _WRAPPERS)):
-        for pattern in patterns:
+    text = line.text.lower()
+    for teller, hints, patterns in _TABLE:
+        for pattern in patterns if any(hint in text for hint in hints) else ():
             if match := re.search(pattern, line.text):
                 if sighting := _sighting(window, line, match, teller):
-                    sighting.final = pattern in _FINAL
+                    sighting.final = patterns is _FINAL
                     return sighting
                 if "bare" not in match.groupdict():
                     return None
