@@ -47,14 +47,16 @@ def _audit(path: Path, cpu: Cpu, progress: Callable[[str], None]) -> Report:
     for name, file, why_not in members(path):
         progress(name)
         try:
-            if file:
-                outcomes[name] = audit_image(name, read_image(file), cpu.features)
+            image = read_image(file) if file else None
         except Unsupported as kind:
-            why_not = str(kind)
+            image, why_not = None, str(kind)
         except MALFORMED as error:
             where = path if name == path.name else f"{name!r} in {path}"
             raise UserError(f"{where} is truncated or malformed: {error}.") from None
-        if why_not:
+        if image:
+            outcomes[name] = audit_image(name, image, cpu)
+            del image
+        else:
             unchecked.append(Unchecked(name, why_not))
     _excuse_chosen_files(outcomes, cpu)
     unchecked += [Unchecked(name, note) for name, o in outcomes.items() for note in o.notes]

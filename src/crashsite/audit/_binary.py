@@ -10,7 +10,7 @@ from crashsite.audit._rule_reached import reached
 from crashsite.audit._rule_shared import shared
 from crashsite.audit._rule_stray import stray
 from crashsite.audit._search import Leak, Search
-from crashsite.binaries import demangle, instruction_at
+from crashsite.binaries import Cpu, demangle, instruction_at
 from crashsite.binaries.image import Image
 
 
@@ -23,19 +23,22 @@ class Outcome:
     """What it uses of other files from code that knows the CPU."""
 
 
-def audit_image(name: str, image: Image, features: frozenset[str]) -> Outcome:
-    program = Program(image, features)
+def audit_image(name: str, image: Image, cpu: Cpu) -> Outcome:
+    program = Program(image, cpu.features)
     checks = Checks(program)
     outcome = Outcome(chosen_imports=checks.chosen_imports)
     if not program.needy:
         return outcome
     search = Search(program, checks)
     leaks: dict[int, Leak] = {}
-    for rule in (stray, reached, shared):
+    # Only a CPU with AVX2 is let into AVX2 code, but a level stands for every CPU from it upward.
+    meets_avx2 = "avx2" in cpu.features or cpu.name.startswith("x86-64")
+    if meets_avx2 and "avx512f" not in cpu.features:
+        leaks = {leak.function: leak for leak in stray(search)}
+    for rule in (reached, shared):
         for leak in rule(search):
             leaks.setdefault(leak.function, leak)
-            if rule is not stray:
-                search.found_one()
+            search.found_one()
     outcome.findings = [_finding(name, search, leaks[function]) for function in sorted(leaks)]
     outcome.exposed_exports = {leak.root for leak in leaks.values() if leak.rule == "export"}
     if search.cut_short:

@@ -27,10 +27,10 @@ class Body:
     """Rows are the function's instructions, numbered from 0."""
 
     def __init__(self, program: Program, checks: Checks, tables: Tables, function: int) -> None:
-        self._program = program
+        self._program, self._checks, self._aware = program, checks, function in checks.aware
         self.start, self.code = program.span(function)[0], program.code(function)
         self.rows = [
-            (at, size, mnemonic.rpartition(" ")[2], operands)
+            (at, size, mnemonic.strip().rpartition(" ")[2] or "?", operands)
             for at, size, mnemonic, operands in disassemble(self.code, self.start)
         ]
         self.successors: dict[int, list[int]] = {}
@@ -50,10 +50,15 @@ class Body:
         }
         """By row, the features that the instruction needs and the CPU lacks."""
         self.callees = self._callees(tables)
-        self.tests = Tests(program, checks, self.rows, self.successors, self.callees).find(
-            self.live
-        )
-        self.visible_tests = {index for index, visible in self.tests.items() if visible}
+
+    @functools.cached_property
+    def tests(self) -> dict[int, bool]:
+        tests = Tests(self._program, self._checks, self.rows, self.successors, self.callees)
+        return tests.find(self.live)
+
+    @functools.cached_property
+    def visible_tests(self) -> set[int]:
+        return {row for row, visible in self.tests.items() if visible} if self._aware else set()
 
     @functools.cached_property
     def open_calls(self) -> set[int]:
@@ -61,7 +66,10 @@ class Body:
 
     @functools.cached_property
     def open_rows(self) -> list[int]:
-        return self.unguarded_rows(self.tests)
+        # GCC and Clang compile a whole function for one CPU, so its own branches guard nothing.
+        mixes = self._program.image.is_pe or self.start in self._program.unlisted
+        whole = not mixes and self.uses("mm", vex=True) and not self.uses("mm", vex=False)
+        return self.unguarded_rows(self.visible_tests if whole else self.tests)
 
     def unguarded_rows(self, tests: Collection[int]) -> list[int]:
         needed = self.unavoidable(self.lacking, tests)
@@ -74,9 +82,7 @@ class Body:
     def uses(self, registers: str, vex: bool) -> bool:
         """Whether it uses such registers with, or without, the encodings that AVX brought."""
         rows = (self.rows[index] for index in self.live)
-        return any(
-            registers in operands and (name[0] == "v") == vex for _, _, name, operands in rows
-        )
+        return any(registers in text and (name[0] in "vk") == vex for _, _, name, text in rows)
 
     def fingerprint(self) -> int:
         """Stays the same when the function only moves."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crashsite.binaries.image import Addresses
+from crashsite.binaries.image import Addresses, find
 
 
 class Links(NamedTuple):
@@ -34,7 +34,11 @@ class Links(NamedTuple):
         return set(self.targets[between(low, self.sources.searchsorted(wanted, "right"))].tolist())
 
     def into_any(self, targets: Iterable[int]) -> set[int]:
-        return set(self.sources[np.isin(self.targets, np.fromiter(targets, np.int64))].tolist())
+        wanted = np.array(sorted(targets), np.int64)
+        if not len(wanted):
+            return set()
+        near = np.flatnonzero((self.targets >= wanted[0]) & (self.targets <= wanted[-1]))
+        return set(self.sources[near[find(wanted, self.targets[near]) >= 0]].tolist())
 
     def closure(self, seeds: Iterable[int]) -> set[int]:
         reached = frontier = set(seeds)
@@ -55,5 +59,12 @@ def between(lows: Addresses, highs: Addresses) -> Addresses:
 def distinct(values: Addresses) -> Addresses:
     """Like np.unique, but by sorting, which is quicker here than hashing."""
     values = np.sort(values)
-    result: Addresses = values[np.diff(values, prepend=-1) != 0]
-    return result
+    return np.concatenate((values[:1], values[1:][values[1:] != values[:-1]]))
+
+
+def holding(starts: Addresses, ends: Addresses, addresses: Addresses) -> Addresses:
+    """Which of some ordered ranges holds each address; -1 where none does."""
+    if not len(starts):
+        return np.full(len(addresses), -1)
+    index = starts.searchsorted(addresses, "right") - 1
+    return np.where(addresses < ends[index], index, -1)

@@ -29,7 +29,10 @@ _WORD = re.compile(
     "(?i)x86(?:[-_]?64)?[-_]?v(?P<level>[234])|"
     + "|".join(f"(?P<{feature}>{word})" for word, feature in _FEATURES.items())
 )
-_FALLBACK = re.compile(r"(?i)generic|baseline|default|fallback|scalar|no_?avx\d*|sse2|[\W_]")
+_FALLBACK = re.compile(
+    r"(?i)(?<![a-z])(generic|base(line)?|def(ault)?|fallback|scalar|portable|compat|legacy|ref"
+    r"|no_?avx\d*|no_?simd|sse2?|x64|aes)(?![a-z])|[\W_]"
+)
 
 
 def promised(name: str) -> set[str]:

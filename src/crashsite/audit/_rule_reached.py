@@ -30,8 +30,8 @@ def reached(search: Search) -> Iterator[Leak]:
     if checks.own:
         # An export that the binary uses itself, or that says what it needs, may be a kernel.
         exports -= pointed | program.calls.from_any(program.callers.from_any(exports))
-        exports -= program.needy if may_be_kernels else set()
-        exports = {function for function in exports if not search.declares_more(function)}
+        declared = (function for function in exports if search.declares_more(function))
+        exports -= program.needy if may_be_kernels else set(declared)
     for path in search.exposed(sorted(exports)):
         if not may_be_kernels or _steps_up(search, path):
             yield _leak(search, "export", "an export", path)
@@ -43,7 +43,7 @@ def reached(search: Search) -> Iterator[Leak]:
 
 
 def _steps_up(search: Search, path: list[int]) -> bool:
-    """Whether code that was compiled without AVX calls a named function that was compiled with it."""
+    """Whether code that was compiled without AVX calls a named function that has it."""
     *callers, last = (f for f in path if not search.program.is_stub(f))
     return (
         bool(search.program.name(last) and callers)

@@ -32,9 +32,13 @@ def shared(search: Search) -> Iterator[Leak]:
             continue
         users = defaultdict(list)
         for choice in sorted(choices):
-            for function in below(choice) - {choice}:
+            for function in (below(choice) & program.needy) - {choice}:
                 users[function].append(choice)
         certain = None
+        # What a pointer holds until the dispatcher overwrites it is the fallback.
+        defaults = program.starting(
+            filter(None, map(program.image.pointer, program.stores.at(dispatcher)))
+        )
         for function, sharing in users.items():
             older = [f for f in sharing if f not in program.needy and not search.declares_more(f)]
             if len(sharing) < 2 or not older or search.declares_more(function):
@@ -45,20 +49,21 @@ def shared(search: Search) -> Iterator[Leak]:
                 certain = _on_every_side(search, dispatcher, pointed, below)
             for choice, rival in itertools.product(older[:_TRIED], sharing[-_TRIED:]):
                 if choice != rival and (
-                    function in certain or _built_for_less(search, choice, rival)
+                    function in certain
+                    or (choice in defaults and rival not in defaults)
+                    or _built_for_less(search, choice, rival)
                 ):
-                    yield from _leak(search, dispatcher, choice, rival, function)
+                    if function in dict(
+                        search.walk([choice], below(choice) - program.needy | {function})
+                    ):
+                        yield from _leak(search, dispatcher, choice, rival, function)
+                    break
 
 
 def _leak(
     search: Search, dispatcher: int, choice: int, rival: int, function: int
 ) -> Iterator[Leak]:
-    on_the_way = level = {function}
-    for _ in range(_DEPTH):
-        level = search.program.callers.from_any(level) - search.checks.aware
-        on_the_way = on_the_way | level
-    reached = any(function == callee for callee, _ in search.walk([choice], on_the_way))
-    if reached and search.affordable(function) and (rows := search.body(function).open_rows):
+    if search.affordable(function) and (rows := search.body(function).open_rows):
         reason = (
             f"{search.label(dispatcher)} chooses {search.label(choice)} for older CPUs, but that "
             f"calls this function just as {search.label(rival)} does: the linker may have kept "
@@ -80,25 +85,23 @@ def _pointed(search: Search, dispatcher: int) -> set[int]:
 
 
 def _below(search: Search, function: int) -> set[int]:
-    """The needy functions that it is or soon calls, other than through a dispatcher."""
+    """Itself and what it soon calls on the way to a needy function, short of any dispatcher."""
     program, aware = search.program, search.checks.aware
     found = level = ({function} & search.leading) - aware
     for _ in range(_DEPTH):
         if level and len(found) < _MOST_BELOW:
             level = (program.calls.from_any(level) & search.leading) - aware - found
             found = found | level
-    return found & program.needy
+    return found
 
 
 def _built_for_less(search: Search, choice: int, rival: int) -> bool:
     program = search.program
     if program.name(choice) and search.declares_more(rival):
         return True
-    if rival not in program.needy or rival in program.calls.at(choice):
+    if rival in map(program.behind_stub, program.calls.at(choice)):
         return False
     older, newer = search.body(choice), search.body(rival)
-    if not newer.lacking:
-        return False
     # A compiler that may use AVX never emits the older SSE encodings.
     return (
         older.uses("xmm", vex=False)

@@ -25,8 +25,6 @@ _CALLERS_TRIED = 4
 
 def stray(search: Search) -> Iterator[Leak]:
     program = search.program
-    if "avx512f" in program.features or "avx2" not in program.features:
-        return
     narrow, wide = (
         np.array(sorted(s), np.int64) for s in (program.avx512 - program.wide, program.wide)
     )
@@ -38,7 +36,7 @@ def stray(search: Search) -> Iterator[Leak]:
     few = len(wide) < _FEW_KERNELS
     for function, gap in zip(narrow.tolist(), gaps.tolist(), strict=True):
         says_avx2 = "avx2" in promised(program.name(function))
-        if search.declares_more(function) or not (few or says_avx2 or gap >= _APART_FROM_MANY):
+        if _says_avx512(search, function) or not (few or says_avx2 or gap >= _APART_FROM_MANY):
             continue
         caller = _avx2_caller(search, function)
         if caller is not None:
@@ -62,6 +60,10 @@ def stray(search: Search) -> Iterator[Leak]:
             yield Leak(function, "stray-evex", reason, rows)
 
 
+def _says_avx512(search: Search, function: int) -> bool:
+    return "avx512f" in promised(search.program.name(function))
+
+
 def _callers(search: Search, function: int) -> list[int]:
     program = search.program
     stubs = [caller for caller in program.callers.at(function) if program.is_stub(caller)]
@@ -70,8 +72,8 @@ def _callers(search: Search, function: int) -> list[int]:
 
 def _avx2_caller(search: Search, function: int) -> int | None:
     callers = [f for f in _callers(search, function) if f not in search.program.avx512]
-    for caller in callers[:_CALLERS_TRIED]:
-        if search.affordable(caller) and not search.declares_more(caller):
+    for caller in sorted(callers, key=search.program.size)[:_CALLERS_TRIED]:
+        if search.affordable(caller) and not _says_avx512(search, caller):
             body = search.body(caller)
             called = map(
                 search.program.behind_stub, body.unavoidable(body.callees, body.visible_tests)
@@ -85,7 +87,7 @@ def _has_avx2_rival(search: Search, function: int) -> bool:
     """Whether a dispatcher has another choice for AVX2, which leaves this one for AVX-512."""
     program = search.program
     users = {*_callers(search, function), *program.takes.into_any([program.span(function)[0]])}
-    if any(map(search.declares_more, users)):
+    if any(_says_avx512(search, user) for user in users):
         return True
     users &= search.checks.aware
     choices = program.calls.from_any(users) | program.starting(program.takes.from_any(users))

@@ -26,7 +26,7 @@ _ARGUMENTS = {False: ("rdi", "rsi", "rdx", "rcx", "r8", "r9"), True: ("rcx", "rd
 _COPIES = {"mov", "movzx", "movsx", "movsxd", "movabs", "lea"}
 _COMPARES = {"cmp", "test", "bt"}
 _COMBINES = {"and", "or", "xor", "not", "shr", "sar", "shl", "sub", "add", "dec", "inc", "neg"}
-_STACK = re.compile(r"\[(rsp( \+ \w+)?|rbp - \w+)\]")
+_STACK = re.compile(r"\[r[sb]p( [+-] (0x[0-9a-f]+|\d))?\]")
 _BASE = re.compile(r"\[(\w+)")
 Row = tuple[int, int, str, str]
 _State = dict[str, int]
@@ -79,15 +79,24 @@ class Tests:
             elif mnemonic[0] == "j":
                 # After CPUID, the answer goes through too much bit-twiddling to follow.
                 origin = _CPU if asked else state.get("flags", _PLAIN)
-                if origin > _ARGUMENT or (origin and mnemonic in ("je", "jne")):
+                counts = origin == _ARGUMENT or self._compares_counts(index)
+                if origin == _CPU or (origin and (mnemonic in ("je", "jne") or not counts)):
                     tests[index] = origin == _CPU
             for successor in successors:
                 if successor > index + 1 or (mnemonic == "jmp" and successor > index):
                     later = waiting.setdefault(successor, {})
                     later |= {k: v for k, v in state.items() if v > later.get(k, _PLAIN)}
-            if mnemonic == "jmp" or not successors:
+            if (mnemonic == "jmp" or not successors) and index + 1 in waiting:
                 state = {}
         return tests
+
+    def _compares_counts(self, index: int) -> bool:
+        """Whether the row before a branch compares as a loop does: with zero, or two registers."""
+        _, _, mnemonic, operands = self._rows[index - 1]
+        first, _, second = operands.partition(", ")
+        if mnemonic == "test":
+            return first == second
+        return mnemonic == "cmp" and first in _REGISTERS and second in _REGISTERS
 
     def _step(self, index: int, row: Row, state: _State) -> None:
         _, _, mnemonic, operands = row
@@ -96,6 +105,8 @@ class Tests:
         if mnemonic in _COPIES:
             if place:
                 state[place] = self._origin(second, row, state)
+            if mnemonic == "lea" and _STACK.search(second):
+                state["lent"] = self._unknown
         elif mnemonic in _COMPARES or mnemonic in _COMBINES:
             origin = max(self._origin(first, row, state), self._origin(second, row, state))
             if first == second and mnemonic in ("xor", "sub"):
@@ -106,6 +117,9 @@ class Tests:
             if mnemonic in _COMBINES and place:
                 state[place] = origin
         elif mnemonic == "call":
+            if state.get("lent"):  # The callee may write its answer to the stack.
+                for slot in [name for name in state if name[0] == "[" and state[name] != _CPU]:
+                    del state[slot]
             state.update(dict.fromkeys(_ARGUMENTS[True], _PLAIN), rax=self._result(index, row))
         elif mnemonic in ("cpuid", "xgetbv"):
             state.update(dict.fromkeys(("rax", "rbx", "rcx", "rdx"), _CPU))

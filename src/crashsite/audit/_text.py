@@ -21,7 +21,7 @@ def describe(report: Report, *, verbose: bool = False) -> str:
             lines += _finding(finding)
         if not verbose and len(findings) > _SHOWN:
             lines.append(f"  and {len(findings) - _SHOWN:,} more (-v shows all)")
-    files = defaultdict(list)
+    files: dict[str, list[str]] = defaultdict(list)
     for unchecked in report.not_checked:
         files[unchecked.reason] += [unchecked.file] if unchecked.file else []
     lines += ["", "Not checked:"]

@@ -118,8 +118,9 @@ def _read(path: str) -> str:
 def _from_cpuinfo(text: str, source: str) -> Cpu:
     from crashsite.binaries._x86_features import all_features
 
+    text = "\n".join(text.splitlines())
     # A pasted list may be wrapped: it runs up to the next "key:" line.
-    lists = re.findall(r"(?i)(?<![a-z] )flags\W*?:(.*(?:[\r\n]+[^:\r\n]+(?![^\r\n]))*)", text)
+    lists = re.findall(r"(?im)(?<![a-z] )flags\W*?:(.*(?:\n+[^:\n]+$)*)", text)
     words = [set(re.findall(r"\w+", found.lower().replace(".", "_"))) for found in lists or [text]]
     if not (processors := [flags for flags in words if "sse2" in flags]):
         raise UserError(f"No x86-64 'flags' line in {source}. Give the whole of /proc/cpuinfo.")

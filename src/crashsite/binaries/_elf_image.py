@@ -19,8 +19,14 @@ _ABSOLUTE, _GLOB_DAT, _JUMP_SLOT, _RELATIVE, _IRELATIVE = 1, 6, 7, 8, 37
 _FUNC, _IFUNC = 2, 10
 _PT_LOAD, _PT_INTERP, _PT_EH_FRAME, _DT_INIT = 1, 3, 0x6474E550, 12
 _SYMBOL = np.dtype(
-    {"names": ["name", "info", "section", "value", "size"], "offsets": [0, 4, 6, 8, 16]}
-    | {"formats": ["<u4", "u1", "<u2", "<i8", "<i8"]}  # type: ignore[arg-type]
+    [
+        ("name", "<u4"),
+        ("info", "u1"),
+        ("other", "u1"),
+        ("section", "<u2"),
+        ("value", "<i8"),
+        ("size", "<i8"),
+    ]
 )
 _RELOCATION = np.dtype([("slot", "<i8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 
@@ -76,7 +82,9 @@ class _Elf(File):
     def names(self, kind: int, symbols: NDArray[Any]) -> list[str]:
         if not len(symbols):
             return []
-        strings = next(self.headers[h.link] for h in self.headers if h.type == kind)
+        strings = self.headers[
+            self.headers[[header.type for header in self.headers].index(kind)].link
+        ]
         table = self.slice(strings.offset, strings.size)
         return [text(table[at : at + 1024]) for at in symbols["name"].tolist()]
 

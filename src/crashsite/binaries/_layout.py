@@ -56,13 +56,17 @@ class Image:
 def gather(file: File, addresses: Addresses, dtype: str) -> Addresses:
     """The integer at each address; 0 where the file stores none."""
     result = np.zeros(len(addresses), np.int64)
-    size = np.dtype(dtype).itemsize
+    if not len(addresses):
+        return result
+    lowest, highest = addresses.min(), addresses.max()
     for section in file.sections:
-        if (count := section.stored - size + 1) > 0:
-            here = (addresses >= section.address) & (addresses < section.address + count)
-            if here.any():
-                values: Any = np.ndarray(count, dtype, file.data, section.offset, (1,))
-                result[here] = values[addresses[here] - section.address]
+        first, count = section.address, section.stored - np.dtype(dtype).itemsize + 1
+        if count > 0 and lowest < first + count and highest >= first:
+            values: Any = np.ndarray(count, dtype, file.data, section.offset, (1,))
+            here: Any = slice(None)
+            if lowest < first or highest >= first + count:
+                here = np.flatnonzero((addresses >= first) & (addresses < first + count))
+            result[here] = values[addresses[here] - first]
     return result
 
 

@@ -75,6 +75,8 @@ class Pe(File):
         """The functions in the COFF symbol table, which MinGW leaves in and MSVC does not."""
         table = self.slice(self._symbols_at, 18 * self._symbol_count if self._symbols_at else 0)
         strings = self._symbols_at + len(table)
+        if table:
+            self.expect(strings, *self.fields("<I", strings))
         skip = 0
         for name, value, number, kind, storage, extra in struct.iter_unpack("<8sIhHBB", table):
             if skip:

@@ -100,6 +100,8 @@ def _opcode(
     else:
         shape = (_TWO_BYTE if map_ else _ONE_BYTE)[byte]
     size = _SIZES.get(shape, 8 if shape == "v" and wide else 2 if prefix == 1 and not wide else 4)
+    if (encoding, map_, byte) == ("legacy", 1, 0x78) and prefix:
+        size = 2  # EXTRQ and INSERTQ have two immediates.
     if encoding == "legacy" and (map_, byte) in _FLOW:
         return _skipping(size), _FLOW[map_, byte]
     if encoding != "evex" and (encoding, map_, byte) in decided_by_modrm():

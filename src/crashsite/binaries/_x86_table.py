@@ -47,6 +47,7 @@ legacy 3 | ce cf | | gfni
 legacy 3 | df | | aes
 vex 1 | 41-47 4a 4b 90-93 98 99 | w1 | avx512bw
 vex 1 | 92 93 | f2 | avx512bw
+vex 1 | 4b | np | avx512bw
 vex 1 | 4b | | avx512f
 vex 1 | 41-47 90-93 98 | np | avx512f
 vex 1 | 41-47 4a 90-93 98 99 | | avx512dq
@@ -108,6 +109,7 @@ evex 1 | 70 | f3 | avx512bw
 evex 1 | 73 | /3,/7 | avx512bw
 evex 1 | 60 61 63-65 67-69 6b 71 74 75 c4 c5 d1 d5 d8-da dc-de e0 e1 e3-e5 | | avx512bw
 evex 1 | e8-ea ec-ee f1 f5 f6 f8 f9 fc fd | | avx512bw
+evex 2 | 11 12 | f3 | avx512f
 evex 2 | 00 04 0b 10-12 1c 1d 20 26 30 3c 3e 66 78-7b | | avx512bw
 evex 2 | 28 29 | f3 | avx512bw
 evex 2 | 2b 38 3a | 66 | avx512bw

@@ -28,7 +28,7 @@ from crashsite.binaries._x86_states import (
 __all__ = ["CALL", "CPUID", "JUMP", "RIP", "SHORT_JUMP", "TABLE", "WIDE", "Scanner", "scanner"]
 
 _RUN_UP = 72
-_LANE = 1000
+_LANE = 520
 _BLOCK = 4000 * _LANE
 
 
@@ -43,7 +43,7 @@ class Scanner:
             if phase in rows:
                 continue
             rows[phase] = row = []
-            for step in map(functools.partial(*phase), range(256)):
+            for step in map(functools.partial(phase[0], *phase[1:]), range(256)):
                 if step not in states:
                     states[step] = len(states)
                     pending.append(step)

@@ -1,0 +1,14 @@
+// Built for a newer CPU.
+#include "kernels.h"
+
+float FAST(const float *x, int n) { return squares(x, n) + 1.0f; }
+
+#ifdef INITIALISER
+struct Table {
+    float values[64];
+    NOINLINE Table() { for (int i = 0; i < 64; i++) values[i] = i * scale; }
+    static volatile float scale;
+};
+volatile float Table::scale = 2;
+Table table;
+#endif
