@@ -129,7 +129,7 @@ def test_a_crash_in_every_process_does_not_loop(project, hook, reported, workers
     assert result.status != 0
     assert 1 <= len(result.crashes) <= 4
     if reported:
-        assert "error" in result.outcomes.values()
+        assert "error" in result.outcomes["crashsite"]
 
 
 def test_ids_that_change_between_processes(each_way):

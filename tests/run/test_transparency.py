@@ -76,7 +76,7 @@ def test_a_daemon_outlives_the_command_and_can_still_write(project):
     assert (result.stderr, project.wait_for("daemon")) == ("late\n", "done\n")
 
 
-def test_a_terminal_has_colours_a_debugger_and_ctrl_c(project):
+def in_terminal(project, *arguments):
     project.write(
         "test_t.py",
         """
@@ -86,20 +86,31 @@ def test_a_terminal_has_colours_a_debugger_and_ctrl_c(project):
         def test_wait(): print("wait" + "ing"); time.sleep(99)
         """,
     )
-    command = [*project.crashsite, "run", "--timeout=2", "--", *project.command("--pdb", "-s")]
+    program, *words = [*project.crashsite, "run", *project.options, "--", *project.command(*arguments)]
     env = {**project.env, "TERM": "xterm"}
-    with pexpect.spawn(command[0], command[1:], cwd=project.folder, env=env, timeout=60) as term:
-        term.expect_exact("\x1b[31mF")
-        term.expect_exact("(Pdb) ")
-        term.sendline("!time.sleep(2.5); print(answer + 1)")
-        term.expect_exact("43")
-        term.sendline("continue")
-        term.expect_exact("waiting")
-        term.sendintr()
-        term.expect_exact("2 failed")
-        term.expect_exact("crashsite: segfault")
-        term.expect(pexpect.EOF)
-    assert term.exitstatus == 2
+    return pexpect.spawn(program, words, cwd=project.folder, env=env, preexec_fn=_heed_sigint)
+
+
+def test_pdb_works_after_a_crash_and_has_no_time_limit(project):
+    project.options = ["--timeout=1.5"]
+    with in_terminal(project, "--pdb", "-k", "not wait") as terminal:
+        terminal.expect_exact("(Pdb) ")
+        terminal.sendline("!time.sleep(2); print(answer + 1)")
+        terminal.expect_exact("43")
+        terminal.sendline("continue")
+        terminal.expect_exact("2 failed")
+        terminal.expect(pexpect.EOF)
+    assert terminal.exitstatus == 1
+
+
+def test_a_terminal_has_colours_and_ctrl_c(each_way):
+    with in_terminal(each_way, "-s") as terminal:
+        for text in ("\x1b[31mF", "waiting"):
+            terminal.expect_exact(text)
+        terminal.sendintr()
+        for text in ("2 failed", "crashsite: segfault", pexpect.EOF):
+            terminal.expect_exact(text)
+    assert terminal.exitstatus == 2
 
 
 @pytest.mark.parametrize("to_group", [False, True])

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 inherited_files: set[tuple[int, int]] = set()
-"""The standard streams that the process began with, by device and inode."""
+"""Files that are not the program's own, such as its standard streams, by device and inode."""
 forking_ourselves = False
 in_pytest = False
 
@@ -30,11 +30,7 @@ def start(settings: dict[str, Any]) -> None:
     ):
         return  # A test's child: the tracer sees all that matters from outside.
     for fd in range(3):
-        try:
-            status = os.fstat(fd)
-        except OSError:
-            continue
-        inherited_files.add((status.st_dev, status.st_ino))
+        own(fd)
     if not faulthandler.is_enabled():
         dump_to_file()
     _announce(interpreter=interpreter.describe(), argv=getattr(sys, "orig_argv", [])[:3])
@@ -43,6 +39,14 @@ def start(settings: dict[str, Any]) -> None:
     sys.meta_path.insert(
         0, _AfterImport({"_pytest.config": _pytest, "unittest.result": _unittest, "tox": _tox})
     )
+
+
+def own(fd: int) -> None:
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return
+    inherited_files.add((status.st_dev, status.st_ino))
 
 
 def dump_to_file() -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
-from . import forking, link
+from . import boot, forking, link
 
 _POLL = 0.02
 _SI_KERNEL = 0x80
@@ -48,6 +48,7 @@ def keep(
     status = 1
     try:
         line = link.Line()
+        boot.own(line.socket.fileno())
         line.send("keep", session=session, role=role)
         while True:
             try:
@@ -74,9 +75,9 @@ def keep(
                     line.send("signal", session=session, number=int(number), to_group=to_group)
             for pid, code in ended:
                 line.send("ended", session=session, child=pid, status=code)
-    except BaseException:
+    except BaseException as error:
         # Unwinding would run the rest of the user's program a second time.
-        _exit(status)
+        link.ask("note", text=f"crashsite's {role} process failed: {error!r}")
     _exit(status)
 
 

@@ -42,7 +42,7 @@ class Marker:
         with open(path, "w+b", buffering=0) as file:
             # Real bytes, not a hole: a full disk must fail here and not as a later SIGBUS.
             file.write(bytes(_SIZE))
-            self._map = mmap.mmap(file.fileno(), _SIZE)
+            self._map: mmap.mmap | bytearray = mmap.mmap(file.fileno(), _SIZE)
         self._serial = 0
 
     def enter(self, stage: int, node: str = "") -> None:
@@ -63,7 +63,7 @@ class Marker:
 
     def detach(self) -> None:
         """In a forked child: later moves must not pass for the parent's."""
-        self._map = mmap.mmap(-1, _SIZE)
+        self._map = bytearray(_SIZE)
 
 
 def read(path: str) -> Position | None:
