@@ -173,7 +173,7 @@ for status in (3221226505, 3765269347, 127):
 sample(
     "an xdist worker on Windows",
     f"{START}..{dump(VIOLATION, 'load', 'test_read', worker=True)}.....\n"
-    "[gw1] node down: Not properly terminated\nF\n===== FAILURES =====\n_____ tests/test_io.py _____"
+    "[gw1] node down: Not properly terminated\nF\n===== FAILURES =====\n___ test_io.py ___"
     f"\nworker 'gw1' crashed while running '{READ}[a]'\n===== 1 failed, 8 passed in 2.00s =====\n",
     {"kind": "segfault", "test": f"{READ}[a]", "frame": "load"},
 )
@@ -183,6 +183,25 @@ sample(
     + dump("Timeout (0:10:00)!", "get", "test_read").replace("Current t", "T")
     + "##[error]The operation was canceled.\n",
     {"kind": "timeout", "frame": "get", "cause": "600 s"},
+)
+
+sample(
+    "the open line of a test that passed comes after the dump",
+    START
+    + dump(VIOLATION, "database", hook="pytest_runtest_teardown")
+    + f"{READ} PASSED [ 11%]\n{DONE.format(139)}",
+    {"kind": "segfault", "frame": "database", "phase": "teardown", "test": READ},
+)
+sample(
+    "a handled exception, then a death without a dump",
+    f"{START}tests/test_io.py::test_open {dump(VIOLATION, 'probe', 'test_open')}PASSED [ 11%]\n"
+    f"{READ} \n{DONE.format(139)}",
+    {"kind": "segfault", "frame": None, "test": READ},
+)
+sample(
+    "xdist -v, cut before its report",
+    f"{START}{READ} \n[gw0] node down: Not properly terminated\n[gw0] [ 11%] FAILED {READ} \n",
+    {"kind": "abnormal-exit", "test": READ},
 )
 
 # Runtimes and launchers
@@ -227,9 +246,7 @@ sample(
     + dump(ABORT, "test_read"),
     {"kind": "abort", "cause": "bad offset", "test": READ},
 )
-KERNEL_ASSERT = (
-    "Loss.cu:250: nll_kernel: block: [0,0,0], thread: [{},0,0] Assertion `t < n` failed.\n"
-)
+KERNEL_ASSERT = "a.cu:2: nll: block: [0,0,0], thread: [{},0,0] Assertion `t < n` failed.\n"
 DEVICE_ASSERT = (
     "".join(map(KERNEL_ASSERT.format, range(64)))
     + 'Traceback (most recent call last):\n  File "/ci/train.py", line 9, in step\n'
@@ -295,7 +312,7 @@ sample(
     "E       RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error. It is possible"
     " that dataloader's workers are out of shared memory.\n\n"
     "E   RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n"
-    f"===== short test summary info =====\nFAILED {READ} - RuntimeError: DataLoader worker (pi...\n",
+    f"===== short test summary info =====\nFAILED {READ} - RuntimeError: DataLoader wor...\n",
     {"kind": "bus-error", "test": READ, "phase": "call"},
 )
 sample(
@@ -457,12 +474,35 @@ sample(
 )
 sample(
     "a kernel trap",
-    "[ 91.2] traps: pt_main[77] trap invalid opcode ip:7f10 sp:7ffd error:0 in libv.so[7f00+9000]\n",
+    "[ 91.2] traps: pt[77] trap invalid opcode ip:7f10 sp:7ffd error:0 in libv.so[7f00+9000]\n",
     {"kind": "illegal-instruction", "native_module": "libv.so"},
+)
+
+sample(
+    "a date is no hedge",
+    "[Thu May 15 10:54:39 2025] Out of memory: Killed process 62 (python3) total-vm:1kB\n",
+    {"kind": "killed", "cause": "lack of memory"},
+)
+sample(
+    "a quoted command is no hedge",
+    'ERROR: process "sh -c if true; then pytest; fi" did not complete successfully: exit code: 139',
+    {"kind": "segfault"},
+)
+sample(
+    "an old glibc",
+    "*** Error in `python': free(): invalid next size (fast): 0x0000000001 ***\n",
+    {"kind": "heap-corruption"},
+)
+sample(
+    "Ray's guesses",
+    "Worker exit detail: There are some potential root causes. (1) It is killed by SIGKILL.\n",
+    {"kind": "abnormal-exit"},
 )
 
 # No crash
 
+sample("a handled violation in a step that passes", f"{dump(VIOLATION, 'f')}Post job cleanup.\n")
+sample("a handled violation, then status 0", f"{dump(VIOLATION, 'f')}C:\\>echo %ERRORLEVEL%\n0\n")
 sample(
     "a missing command",
     f"{START}{PASSED}s.sh: line 2: codecov: command not found\n{DONE.format(127)}",

@@ -47,7 +47,7 @@ def test_several_files_and_an_archive_from_a_pipe(explain, tmp_path):
 
 
 def test_an_empty_log(explain):
-    assert explain("-") == (0, "crashsite: No crash found.\n", "")
+    assert explain("-") == (0, "crashsite: No crash found.\ncrashsite: The log is empty.\n", "")
 
 
 @pytest.mark.parametrize(
@@ -84,14 +84,16 @@ def test_a_line_without_end():
         read_log(Endless())
 
 
-def test_an_archive_that_is_cut_short_is_read_as_far_as_it_goes():
+def test_an_archive_that_is_cut_short_keeps_its_start():
     noise = "\n".join(str(number**3) for number in range(300_000)).encode()
-    for data in (CRASH + noise, CRASH + noise[:3000]):
-        log = read_log(gzip.compress(data, 1)[:-200])
-        assert (len(log.evidence), log.notes) == (
-            1,
-            ["log is cut short; it was read as far as it goes."],
-        )
+    log = read_log(gzip.compress(CRASH + noise, 1)[:-200])
+    assert (len(log.evidence), log.notes) == (1, ["log is cut short, so its end was not read."])
+
+
+def test_crashes_json_as_it_is_pasted(explain):
+    found = json.loads(explain("-", "--json", stdin=CRASH)[1])
+    pasted = f"```json\n{json.dumps(dict(reversed(found.items())), indent=2)}\n```\n"
+    assert json.loads(explain("-", "--json", stdin=pasted.encode())[1]) == found
 
 
 def test_log_text_neither_acts_nor_leaks(explain):

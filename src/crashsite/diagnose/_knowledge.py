@@ -45,7 +45,7 @@ BUILT_IN = Knowledge(
         r"lib(?:stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind)[.-]",
         r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault|libucs\.",
         r"libsystem_|libSystem\.|(?:lib)?dyld(?:\.dylib)?$|libobjc\.|libdispatch\.",
-        r"(?:CoreFoundation|Foundation|AppKit|HIToolbox)$",
+        r"(?:CoreFoundation|Foundation|AppKit|HIToolbox)$|com\.apple\.",
         r"(?i)(?:ntdll|kernel32|kernelbase|ucrtbased?|msvcrt|(?:vcruntime|msvc[pr])\d+\w*|win32u"
         r"|user32|combase|ole32|rpcrt4|sechost|wow64\w*|api-ms-win-.*|verifier)(?:\.dll)?$",
     ),
@@ -63,11 +63,12 @@ BUILT_IN = Knowledge(
         r"(?:^|/)(?:sysdeps|nptl|libsupc\+\+|libsanitizer|compiler-rt|glibc[^/]*|libgcc)/",
         r"^(?:\./\w+/)?(?:abort|malloc|assert|raise|exit|pthread_\w+|dl-\w+)\.c$",
         r"^\./(?:elf|libio|malloc|stdio-common|stdlib|string|debug|dlfcn|misc|assert|posix)/",
+        r"^(?:[atm]san_\w+|sanitizer_\w+)\.(?:cpp|cc|inc)$",
         r"^_(?:_(?!py|clang|rust)[a-z]|IO_|dl_|start$)",
     ),
     interpreter_modules=(
         r"(?:lib)?python[\d.]*[dmt]*(?:\.so[\d.]*)?$",
-        r"_ctypes\.|libffi[.-]|_cffi_backend\.",
+        r"org\.python\.python$|_ctypes\.|libffi[.-]|_cffi_backend\.",
         r"(?i)(?:python[\d.]*t?(?:_d)?|pythonw|libpython[\d.]*[dt]*)(?:\.(?:dll|exe|dylib))?$",
     ),
     interpreter_sources=(r"(?:^|/)(?:Objects|Python|Modules|Include|Parser)/|^_?Py[A-Z_]",),

@@ -161,14 +161,17 @@ def listing(first: str, rest: Iterator[str]) -> Environment | None:
 
 def read(lines: list[str]) -> Environment | None:
     """The environment in a JSON record of ours, or in listings."""
+    text = "\n".join(lines)
     with suppress(ValueError, RecursionError):
-        return msgspec.json.decode("\n".join(lines), type=_Holder).environment
+        return msgspec.json.decode(
+            text[text.find("{") : text.rfind("}") + 1], type=_Holder
+        ).environment
     found = parse(lines)
     return None if found == Environment() else found
 
 
 class _Holder(msgspec.Struct):
-    environment: Environment | None = None
+    environment: Environment | None
 
 
 def merge(earlier: Environment | None, later: Environment | None) -> Environment | None:

@@ -4,6 +4,7 @@ import re
 from itertools import islice
 
 from crashsite.logs._echoes import Seen
+from crashsite.logs._placing import phase_of
 from crashsite.logs._progress import OUTSIDE, REPORTING, Place, place_of
 from crashsite.logs._quoted import is_echoed
 from crashsite.logs._sighting import Teller
@@ -48,7 +49,8 @@ def place_after(seen: Seen) -> tuple[Place, int] | None:
             last, passed = place, line.end
         elif last and not start:
             break
-    fits = last and (last.state == "running" or (start and last.state not in REPORTING))
+    open_line = "between" if phase_of(sighting.test_stack) == "teardown" else "running"
+    fits = last and (last.state == open_line or (start and last.state not in REPORTING))
     return (last, passed) if last and fits else None
 
 

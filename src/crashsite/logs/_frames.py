@@ -12,7 +12,7 @@ OVERFLOWN = 5000
 """Only a runaway recursion has this many frames."""
 _NEAR = 512
 """Further than this from the nearest export, an address is likely in a function that has none."""
-_NAMELESS = re.compile(r"\?+$|<?\(?unknown|<null>|___lldb_unnamed|0x[0-9a-fA-F]+$|<redacted>")
+_NAMELESS = re.compile(r"\?+$|<?\(?unknown|<null>|___lldb_unnamed|0x[0-9a-fA-F]+$|0$|<redacted>")
 _TRAMPOLINE = re.compile(
     r"_sigtramp$|<signal handler called>|__restore_rt$|__kernel_(?:rt_sigreturn|sigtramp)"
     r"|KiUserExceptionDispatch"

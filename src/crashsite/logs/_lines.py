@@ -27,7 +27,7 @@ _WRAPPERS = (
     r"[\w.-]+[-_]\d+ +\| ?",  # docker compose
     r"(?:> ?){0,8}>(?: |$)",  # quoted in a mail or an issue
     r"##\[(?:error|warning|debug)\]|<(?:pre|code)>|```(?=\w* )|\u2502 ",
-    r"(?P<writer>\([\w.:<> -]{1,80} pid=\d+[^)]{0,40}\)|\[(?:rank|default)\d+\]:"
+    r"(?P<writer>\([\w.:<> -]{0,80}pid=\d+[^)]{0,40}\)|\[(?:rank|default)\d+\]:"
     r"|\[\d+,\d+\]<std(?:err|out)>:|\[[\w.-]+:\d+(?: *:\d+:\d+)?\](?= )) ?",
 )
 _WRAPPER = re.compile(f"(?: *(?:{'|'.join(_WRAPPERS)})){{0,6}}")
@@ -62,7 +62,7 @@ class Window:
         return self._clean(start, rest.end() if rest else at)
 
     def skip_middle(self, offset: int) -> int:
-        """`offset`, or if it is far from both ends of a long line, where that line is read again."""
+        """`offset`, or if it is in the middle of a long line, where that line is read again."""
         at, reach = offset - self.base, LONGEST_LINE * 3 // 4
         if at < reach or self._line_start(at, at - reach) > at - reach:
             return offset

@@ -8,13 +8,16 @@ from crashsite.logs._progress import FAILURE_HEADER, place_of
 
 _QUOTING_LEAD = (
     r"^(?:\$|\++|#+|//|>>>|\.\.\.|[-*\u2022]|>) |^E +[-+?] |^(?:FAILED|ERROR) \S+\.py"
-    r"|^(?:[*|\\/] )*[0-9a-f]{7,40} |HEAD is now at|^(?:Merge|Revert|Subject:|Commit message)"
+    r"|^(?:[*|\\/] )*(?=\d*[a-f]|\d{7} )[0-9a-f]{7,40} "
+    r"|HEAD is now at|^(?:Merge|Revert|Subject:|Commit message)"
     r"|\b(?:SKIPPED|XFAIL|XPASS|skipped|reason[:=])|Warning: |^(?:echo|grep|assert|if|raise) "
     r"|\w\[[^\]]*$|^(?:fix|feat|chore|test|docs|ci|bug)(?:\(.*\))?: |^\w+ += "
     r"|commands\w*\[\d+\]> |^\[command\]|\bRUN |^(?:##\[group\])?Run "
-    r"|(?i:\b(?:fix(?:e[sd])?|avoid|prevent|expect(?:s|ed|ing)?|should|would|may|might|if|e\.g\.)\s)"
+    r"|(?i:\b(?:fix(?:e[sd])?|avoid|prevent|expect(?:s|ed|ing)?|should|would|(?-i:may)|might"
+    r"|if|e\.g\.)\s)"
 )
 _RESULT = r"(?:PASSED|SKIPPED|XFAIL|XPASS)(?: \(.*\))?(?: +\[ *\d+%\])?$|\.\.\. ok$|\) +\[ *\d+%\]$"
+_CLOSED = r""""[^"]*"|'[^']*'|`[^`']*[`']|(?<=\w)\[(?!\d+\]>)[^\[\]]*\]"""
 _COMPARISON = r"E +(?:(?:AssertionError: )?assert |.*(?:did not match|differ| != |not found in))"
 _RULE = r"-{3,} .* -{3,}$|={3,} .* ={3,}$"
 _STEP_SCRIPT = 32768
@@ -23,8 +26,9 @@ _STEP_SCRIPT = 32768
 def is_quoted(window: Window, line: Line, lead: str) -> bool:
     """Whether what follows `lead` on this line is a name, a script, source code or prose."""
     if lead := lead.rpartition("%]")[2]:
-        bare = re.sub(r"(?<=\w)'(?=\w)", "", lead)
-        if re.search(_QUOTING_LEAD, lead) or any(bare.count(mark) % 2 for mark in "\"'`"):
+        # What is closed again before the words, such as a command or a parameter, says nothing.
+        bare = re.sub(_CLOSED, "_", re.sub(r"(?<=\w)'(?=\w)", "", lead))
+        if re.search(_QUOTING_LEAD, bare) or any(mark in bare for mark in "\"'`"):
             return True
     if line.text.startswith("E "):
         above = islice(window.before(line.start), 100)

@@ -16,6 +16,12 @@ from crashsite.logs._source import CHUNK, Source, Unpacker, joined
 from crashsite.logs._text import read_text
 from crashsite.model import RECORD_MARK, Environment, Findings
 
+_FINDINGS = (
+    rb"\s*(?:(?:```|//|#).*\s*){0,5}"
+    rb'(\{)\s*"(?:schema|crashes|notes|command|exit_status|environment)"'
+)
+"""The start of our own JSON, perhaps pasted in a fence or below a comment."""
+
 
 def read_log(source: Source, name: str | None = None, knowledge: Knowledge = BUILT_IN) -> Log:
     """All that a log shows; of an archive, all that its files show.
@@ -71,6 +77,8 @@ def _name(source: Source, name: str | None) -> str:
 
 def _read(name: str, chunks: Iterator[bytes], knowledge: Knowledge) -> Log:
     first = next(chunks, b"").removeprefix(b"\xef\xbb\xbf")
+    if not first:
+        return Log(name=name, notes=["The log is empty."])
     chunks, head = chain([first], chunks), first[:1024]
     if re.match(rb"\s*(?:<\?xml[^>]*>\s*)?(?:<!.*?>\s*)?<testsuites?\b", head, re.DOTALL):
         from crashsite.logs._junit import as_text
@@ -80,10 +88,10 @@ def _read(name: str, chunks: Iterator[bytes], knowledge: Knowledge) -> Log:
         log = read_text(name, as_text(name, xml, notes), knowledge)
         log.notes += notes
         return log
-    if re.match(rb'\s*\{\s*"(?:schema|command|crashes)": ?[\d\[n]', head):
+    if findings := re.match(_FINDINGS, head):
         data = joined(chunks, name)
-        if b'"crashes"' in data:
-            return _findings(name, data)
+        if b'"crashes"' in data and b'"schema"' in data:
+            return _findings(name, data[findings.start(1) :].rstrip().removesuffix(b"```"))
         chunks = iter([data])
     elif head.startswith(b"{") and b'"bug_type"' in head:
         from crashsite.logs.formats.macos import from_ips

@@ -58,7 +58,7 @@ class Sighting(Struct):
     """Of the thread that runs the test, which need not be the one that died."""
     worker: str | None = None
     also: list[str | None] = []
-    """The tests of further crashes like this one."""
+    """Further tests that it names."""
     environment: Environment | None = None
 
 

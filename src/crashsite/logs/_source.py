@@ -81,7 +81,7 @@ class Unpacker:
                 file = io.BytesIO(joined(chain([head], self._chunks(file, name)), name))
             self._packed = self._packed or file.seek(0, os.SEEK_END)
             with zipfile.ZipFile(file) as archive:
-                for entry in archive.infolist():
+                for entry in (entry for entry in archive.infolist() if entry.file_size):
                     with archive.open(entry) as inner:
                         yield from self._open(inner, _inner(name, entry.filename), depth + 1)
         elif head[257:262] == b"ustar" and b"\0" in head[:257]:
@@ -119,7 +119,7 @@ class Unpacker:
                 parts.append(part)
                 size -= len(part)
         except EOFError:
-            if (note := f"{name} is cut short; it was read as far as it goes.") not in self.notes:
+            if (note := f"{name} is cut short, so its end was not read.") not in self.notes:
                 self.notes.append(note)
         return b"".join(parts)
 

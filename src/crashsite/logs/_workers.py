@@ -2,10 +2,13 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from crashsite.logs._echoes import Seen
 from crashsite.logs._incident import Incident
 from crashsite.logs._progress import OUTSIDE, function_of
 from crashsite.logs._sighting import Sighting
+from crashsite.model import Evidence
 
 _RECENT = 256
 
@@ -17,6 +20,7 @@ class Workers:
         self._incidents = incidents
         self._down: dict[str | None, Incident] = {}
         self._named: dict[tuple[str | None, str | None], Sighting] = {}
+        self._reporting = False
         self._first = 0
         """Of the incidents in this session."""
 
@@ -24,8 +28,9 @@ class Workers:
         sighting = seen.sighting
         if sighting.evidence.test:
             self._named.setdefault((sighting.worker, sighting.evidence.test), sighting)
+            self._reporting = True
             return
-        if self._named:
+        if self._reporting or sighting.worker in self._down:
             self.name_tests()
         recent = self._incidents[max(self._first, len(self._incidents) - _RECENT) :]
         waiting = [i for i in recent if not i.concluded and i.evidence.role != "child"]
@@ -35,6 +40,9 @@ class Workers:
         if dead:
             dead.absorb(sighting, seen.moves)
         self._down[sighting.worker] = dead or self._new(sighting)
+        for test in sighting.also:
+            named = replace(sighting, evidence=Evidence(role="worker", test=test))
+            self._named[sighting.worker, test] = named
 
     def name_tests(self) -> None:
         """Stacks that show their test go first, since dumps and notices can come in any order."""
@@ -71,6 +79,7 @@ class Workers:
         for sighting in left:
             self._new(sighting)
         self._first, self._down, self._named = len(self._incidents), {}, {}
+        self._reporting = False
 
     def _new(self, sighting: Sighting) -> Incident:
         self._incidents.append(Incident(sighting, OUTSIDE, -1, None))

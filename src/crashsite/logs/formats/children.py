@@ -1,17 +1,19 @@
 """What a parent says of a child that died: xdist, process pools, subprocess, Ray."""
 
 import re
+from itertools import islice
 
 from crashsite.logs._lines import Line, Window
+from crashsite.logs._progress import place_of
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
 from crashsite.logs._signals import CODE, SIGNAL, from_signal, from_status, signal_named
 from crashsite.model import Evidence
 
 _NODE_DOWN = r"\[(gw\d+)\] node down: Not properly terminated"
-_CRASHED = r"worker '(gw\d+)' crashed while running (['\"])(.*)\2"
+_CRASHED = r"[Ww]orker '(gw\d+)' crashed while running (['\"])(.*)\2"
 _RAISED = r"^(?:E +|(?:FAILED|ERROR) \S.* - )?[\w.]*"
-_HINT = r"[Ww]orker|Process(?:Pool|Error|Exited)|CRASHED|where "
+_HINT = r"[Ww]orker|Process(?:Pool|Error|Exited)|CRASHED|where |root causes"
 _CHILDREN = (
     rf"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>{SIGNAL})",
     rf"{_RAISED}: DataLoader worker \(pid.*\) exited unexpectedly"
@@ -26,6 +28,7 @@ _CHILDREN = (
     r"running the test CRASHED with signal (?P<signal>\d+)",
     r"^E +\+ +where (?P<code>-\d{1,2}|322122\d{4}) = .*\.(?:returncode|exitcode)$",
     r"A worker died or was killed while executing a task|The actor is dead because its worker",
+    r"There are some potential root causes",  # Ray goes on to list signals that it never saw.
 )
 
 
@@ -34,7 +37,12 @@ def read(window: Window, line: Line) -> Sighting | None:
         if is_quoted(window, line, _lead(told)):
             return None
         evidence = Evidence(role="worker", test=told[3] if told.re.groups > 1 else None)
-        return Sighting(Teller.XDIST, evidence, line.start, line.end, worker=told[1])
+        sighting = Sighting(Teller.XDIST, evidence, line.start, line.end, worker=told[1])
+        # With -v, the test that the worker ran is reported at once.
+        after = (x.text for x in islice(window.after(line.end), 1))
+        failed = (place_of(text) for text in after if text.startswith(f"[{told[1]}] "))
+        sighting.also = [place.test for place in failed if place]
+        return sighting
     if not re.search(_HINT, line.text):
         return None
     match = next(filter(None, (re.search(pattern, line.text) for pattern in _CHILDREN)), None)

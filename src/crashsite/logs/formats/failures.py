@@ -37,7 +37,11 @@ def _captured(window: Window, line: Line) -> Sighting | None:
     start, header = failure_before(window, line.start)
     if not header or not (failure := _exception(window, start)):
         return None
-    if not (evidence := hidden_by(failure, tracebacks(_section(window, line.end)))):
+    printed = list(tracebacks(_section(window, line.end)))
+    if "stderr" in line.text and is_bland(failure):
+        # Servers catch what ends them, and pastes lose the frames that would show a thread's end.
+        printed += [found._replace(unhandled=True) for found in printed]
+    if not (evidence := hidden_by(failure, printed)):
         return None
     return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
 

@@ -7,7 +7,7 @@ from crashsite.logs._dump import THREAD, read_dump
 from crashsite.logs._frames import frame, interrupted, read_stack
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._placing import in_worker, phase_of, test_frame
-from crashsite.logs._progress import places
+from crashsite.logs._progress import REPORTING, place_of
 from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
 from crashsite.logs._signals import is_windows_fault, signal_named
@@ -27,6 +27,15 @@ _WINDOWS = {
 _USUALLY_HANDLED = (0xE06D7363, 0xC0000008, 0xC0000135, 0xC0000138, 0xC0000139, 0xC000007B)
 _NEVER_HANDLED = (0xC0000374, 0xC0000409)
 _C_FRAME = r'Binary file "(.*?)"(?:, at (\S*?)(?:[+-](0x[0-9a-f]+))?)? \['
+_SUCCEEDED = (
+    r"Finished: SUCCESS|Job succeeded|xit(?:ed with)? (?:code|status):? 0\b|^0$|Post job cleanup"
+    r"|##\[section\]Finishing|^(?:##\[group\])?Run \S|=== (?:FAILURES|ERRORS|warnings summary) ==="
+)
+"""A CI service that goes on without an error has seen status 0."""
+_FAILED = (
+    r"xit code|exited with|: exit -?\d|Fatal Python error|load avg: |\+ Timeout|\bKilled\b"
+    r"|Segmentation fault|[Cc]ancell?ed|timed out|maximum|longer than|Finished: "
+)
 _PARALLEL = 1 << 19
 
 
@@ -111,21 +120,24 @@ def _outlived(window: Window, sighting: Sighting) -> bool:
             return window.find(" passed", end, end + _PARALLEL) is not None
         named = window.find("crashed while running", end, end + _PARALLEL)
         return bool(test and named and not window.find(f"::{test.function}", down, end + _PARALLEL))
+    steps = 0
     for line in islice(window.after(end), 600):
-        if re.search(
-            r"Finished: SUCCESS|Job succeeded|exit(?:ed with)? (?:code|status) 0", line.text
-        ):
+        text, *banner = _BANNER.split(line.text, maxsplit=1)
+        if re.search(_SUCCEEDED, text):
             return True
-        if re.search(r"xit code|exited with|Fatal Python error|load avg: |\+ Timeout", line.text):
-            return False
-        for place in places([_BANNER.split(line.text)[0].strip()]):
-            # The name of the dying test can come late, on standard output.
-            if place.state == "running" and (place.test or place.file):
-                continue
-            return place.state in ("running", "between", "collected", "ended") or (
-                "FAILURES" in line.text or "ERRORS" in line.text or "warnings" in line.text
-            )
-    return False
+        place = place_of(text.strip())
+        if place and place.state == "ended":
+            return True
+        # The line that was open at the death can come late, so one step proves nothing yet.
+        if re.search(_FAILED, line.text):
+            return steps + bool(place) > 1
+        if place and place.state in REPORTING:
+            return steps > 0
+        if place and place.state not in ("collecting", "outside"):
+            steps += bool(steps) or place.state != "running" or not (place.test or place.file)
+        if steps > 1 or (banner and steps):
+            return True
+    return steps > 0
 
 
 def _headless(window: Window, line: Line) -> Sighting | None:

@@ -50,7 +50,7 @@ def read(window: Window, line: Line) -> Sighting | None:
 
 def _frame(text: str) -> NativeFrame | None:
     match = re.match(
-        r"\d+\s+(\S.*?)\s+0x[0-9a-f]+ (.*?)(?: \+ (\d{1,12}))?"
+        r"\d+\s+(\S.*?)\s+(?:0x[0-9a-f]+|0{8,}) (.*?)(?: \+ (\d{1,12}))?"
         r"(?: \((\S+):(\d{1,9})\))?(?: \[inlined\])?$",
         text,
     )

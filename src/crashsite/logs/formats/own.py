@@ -1,7 +1,7 @@
 """What `crashsite run` prints: a test's report, the summary, and a record for each crash in CI."""
 
 import re
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, get_args
 
 import msgspec
@@ -49,8 +49,11 @@ def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | N
         return None
     texts.reverse()
     end = line.end
+    # Where indentation is lost, advice can be told from other text only by the row below it.
+    below = takewhile(lambda x: "crashsite: " not in x.text, islice(window.after(end), 8))
+    last_row = max((x.start for x in below if x.text.startswith("also in  ")), default=0)
     for later in islice(window.after(end), 10000):
-        more = "::" in later.text and " " not in later.text.partition("[")[0]
+        more = later.start < last_row or re.match(r"\S+::[^\s\[]+(?:\[.*\])?$", later.text)
         if not (re.match(r"(?:next|also in|log) {2,}", later.text) or later.indent > 10 or more):
             break
         texts.append(later.text)

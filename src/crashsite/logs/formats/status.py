@@ -20,7 +20,8 @@ _CORE = r" *\((?:core dumped|[^()]*(?:dump|core)[^()]*)\)"
 _COMMAND = r"(?: +(?P<command>.*))?$"
 _CODE = rf"(?P<code>{CODE})"
 _SHELL = (
-    rf"(?<!\S)(?:\S{{1,300}}: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?{_NAME}{_COMMAND}",
+    rf"(?<!\S)(?:\S{{1,300}}: (?:line )?\d+: +|\[\d+\][+-]? +(?:[+-] )?)(?:\d+ +)?"
+    rf"{_NAME}{_COMMAND}",
     rf"zsh: {_NAME}{_COMMAND}",
     rf"{_NAME}{_CORE}(?: {{1,20}}(?P<command>\S*(?:[/.]|py)\S*.*))?$",
     rf"(?=[A-Z])(?P<bare>){_NAME}(?: {{2,}}(?P<command>[^\s\[].*))?$",
