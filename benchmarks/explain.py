@@ -109,7 +109,7 @@ def main(folder, megabytes):
         write(large, crash, count * len(crash))
         print(f"{count} crashes:", best({"explain": [*EXPLAIN, large]}, 1))
     for label, block in (("no marker", b"x" * 4096), ("all markers", " ".join(MARKERS).encode())):
-        for size in (10, 100):
+        for size in (25, 100):
             write(large, block, size * 1e6, b"\n" + crash)
             print(f"one {size} MB line, {label}:", best({"explain": [*EXPLAIN, large]}, 1))
 

@@ -132,6 +132,13 @@ def test_conda_list():
     ]
 
 
+def test_conda_libraries_are_not_missing_from_pip_freeze():
+    conda = (
+        "libzlib  1.3.1  hb9d3cd8_2  x\nnumpy  2.1.0  py313h4bf6692_0  x\nsix  1.17  pyhd8_0  x\n"
+    )
+    assert differences(conda, "numpy==2.1.0\n") == [("package", "six", "1.17", None)]
+
+
 def test_cmake_caches(crashsite, tmp_path):
     for name, flag in (("a", "-mavx2"), ("b", "-march=native")):
         (tmp_path / name).write_text(

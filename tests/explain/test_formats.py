@@ -45,6 +45,11 @@ def test_a_report_that_names_a_register_and_lists_its_cpu(flags, lacks):
     assert ("which this CPU lacks (Zen)" in crash.cause) is lacks
 
 
+def test_a_register_in_a_comment_explains_the_pasted_crash():
+    (crash,) = shows("Illegal instruction (core dumped)\n\nMy debugger stops at a use of zmm3.\n")
+    assert "needs AVX-512" in crash.cause
+
+
 def test_a_name_far_from_its_export_stays_out_of_the_signature():
     def frame(offset, site):
         return f"{0x7FF000 + offset:016X}{0x7FF000:016X} {site} [<unknown file> @ <unknown>]\n"

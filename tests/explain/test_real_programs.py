@@ -218,3 +218,14 @@ def test_what_run_printed_is_read_back_once(job, tmp_path, options, ci):
     assert sorted(crash.test for crash in junit) == [test for test, _, _ in live]
     if ci:
         assert read_log(stamped).environment.packages == found["environment"]["packages"]
+
+
+@pytest.mark.parametrize(
+    ("program", "signature"),
+    [
+        ("lldb", "segfault: libdebug!store::Table::get"),
+        ("tox", "segfault: SIGSEGV in test_n.py::TestA::test_die[a b]"),
+    ],
+)
+def test_recorded_output(program, signature):
+    assert the_crash(HERE / f"recorded/{program}.txt").signature == signature

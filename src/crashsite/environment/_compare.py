@@ -36,7 +36,7 @@ def compare(a: Environment, b: Environment) -> Comparison:
     ]
     if not shared:
         notes.insert(0, "The two have nothing in common to compare.")
-    ordered = sorted(found, key=lambda difference: _AREAS.index(difference.area))
+    ordered = sorted(found, key=lambda d: (_AREAS.index(d.area), None in (d.a, d.b)))
     return Comparison(differences=ordered, notes=notes)
 
 
@@ -54,12 +54,7 @@ def _differences(field: str, a: Environment, b: Environment) -> Iterator[Differe
         alike = field != "build" or not left.keys().isdisjoint(right)
         for name in sorted({*left, *right} if alike else ()):
             pair = left.get(name), right.get(name)
-            lone_build = name.endswith(" build") and None in pair
-            unlisted = field == "packages" and any(
-                side.some_packages and version is None and not (a.some_packages and b.some_packages)
-                for side, version in zip((a, b), pair, strict=True)
-            )
-            if pair[0] != pair[1] and not (lone_build or unlisted):
+            if pair[0] != pair[1] and (None not in pair or _absence_counts(field, name, a, b)):
                 yield Difference(_area(field, name, native), name, *pair)
     elif _text(field, left) != _text(field, right) and not _same_system(field, left, right):
         area = next((x for x in ("cpu", "gpu") if field.startswith(x)), "python")
@@ -67,9 +62,25 @@ def _differences(field: str, a: Environment, b: Environment) -> Iterator[Differe
         yield Difference(area, field.replace("_", " "), _text(field, left), _text(field, right))
 
 
+def _absence_counts(field: str, name: str, a: Environment, b: Environment) -> bool:
+    """Whether the side that lacks `name` would have listed it."""
+    if field != "packages":
+        return not _is_conda_build(name)
+    has, lacks = (a, b) if name in a.packages else (b, a)
+    if lacks.some_packages:
+        return has.some_packages
+    # conda also lists system libraries, which Python does not see.
+    library = not re.search(r"py", has.build.get(f"{name} build", "py"))
+    return not library or any(map(_is_conda_build, lacks.build))
+
+
+def _is_conda_build(name: str) -> bool:
+    return name.endswith(" build") and name.count(" ") == 1
+
+
 def _area(field: str, name: str, native: set[str]) -> str:
     package = name.removesuffix(" build")
-    if field == "packages" or (package != name and name != "Is debug build"):
+    if field == "packages" or _is_conda_build(name):
         return "native package" if package in native or is_well_known_native(package) else "package"
     if field == "variables":
         return "variable"

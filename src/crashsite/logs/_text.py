@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from crashsite import environment
 from crashsite.diagnose import Knowledge
+from crashsite.logs._incident import manner
 from crashsite.logs._incidents import Incidents
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._log import Log
@@ -43,14 +44,26 @@ def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
     incidents.finish()
     crashes = diagnosed(own)
     log.evidence = crashes + besides(crashes, [i.evidence for i in incidents.all if i.reported])
-    if not (log.evidence or incidents.all) and scan.end < _LONGEST_REPORT:
-        from crashsite.logs._mentions import mentioned
-
-        if mentions := mentioned(window.data):
-            log.evidence = mentions
-            log.notes.append("The text only speaks of crashes: it holds no stack to place them.")
+    if scan.end < _LONGEST_REPORT and not own:
+        _add_mentions(log, window, sighted=bool(incidents.all))
     log.notes += _survived(incidents) + ([] if own else _stopped(window, scan.end, incidents))
     return log
+
+
+def _add_mentions(log: Log, window: Window, *, sighted: bool) -> None:
+    unexplained = [
+        e for e in log.evidence if manner(e) == "illegal-instruction" and not e.instruction
+    ]
+    if sighted and not unexplained:
+        return
+    from crashsite.logs._mentions import mentioned
+
+    mentions = mentioned(window.data)
+    for evidence in unexplained:
+        evidence.instruction = next((m.instruction for m in mentions if m.instruction), None)
+    if mentions and not sighted:
+        log.evidence = mentions
+        log.notes.append("The text only speaks of crashes: it holds no stack to place them.")
 
 
 def _sight(window: Window, line: Line) -> Sighting | None:

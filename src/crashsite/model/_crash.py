@@ -88,6 +88,8 @@ class Evidence(Struct, kw_only=True):
     pid: int | None = None
     output: str | None = None
     """The last few lines that were printed before the death, where warnings tell of its cause."""
+    minidump: str | None = None
+    """The file that `run --dump` wrote."""
     log: str | None = None
     """The file that this was read from."""
 
