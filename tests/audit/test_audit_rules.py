@@ -18,7 +18,7 @@ def dispatcher(style, fallback):
 
 
 @both
-@pytest.mark.parametrize("style", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("style", [1, 2, 3, 4, 5, 6, 7])
 @pytest.mark.parametrize("cpu", ["x86-64", "haswell"])
 def test_dispatched_kernels_are_not_findings(build, audited, kind, style, cpu):
     library = build(kind, AVX512, dispatcher(style, "own_squares"))
@@ -65,6 +65,24 @@ def test_whole_library_built_for_the_build_machine(build, audited, kind):
     library = build(kind, "plain.cpp -march=haswell")
     assert found(audited(library)) == {"own_squares": "export", "total": "export"}
     assert found(audited(library, "--cpu", "x86-64-v3")) == {}
+
+
+def test_windows_promises_sse3(build, audited):
+    assert audited(build("elf", "plain.cpp -DSSE3"))["findings"][0]["requires"] == ["pni"]
+    assert found(audited(build("pe", "plain.cpp -DSSE3"))) == {}
+    assert found(audited(build("pe", "plain.cpp -DSSE3"), "--cpu", "x86-64")) == {"twice": "export"}
+
+
+def test_large_library_with_checks_that_is_avx_throughout(build, audited):
+    units = ["plain.cpp -DMANY -mavx", "clones.cpp -Dtotal=other -mavx"]
+    assert "scaled<99>" in found(audited(build("elf", *units)))
+    kernels = build(
+        "elf",
+        "plain.cpp -DMANY -mavx",
+        "plain.cpp -DMANY -Dscaled=old -Dtotal=t",
+        "clones.cpp -Dtotal=other",
+    )
+    assert found(audited(kernels)) == {}
 
 
 @pytest.mark.parametrize("flags", ["-pie", "-no-pie"])

@@ -18,36 +18,12 @@ flags\t\t: fpu sse sse2 pni pclmuldq ssse3 avx avx2 ht
 """
 MACROS = {"pni": "SSE3", "abm": "LZCNT", "pclmulqdq": "PCLMUL", "sha_ni": "SHA", "bmi1": "BMI"}
 MACROS |= {"rdrand": "RDRND", "3dnow": "3dNOW"}
+GCC_MODELS = """x86-64 x86-64-v2 x86-64-v3 x86-64-v4 core2 nehalem sandybridge ivybridge haswell
+broadwell skylake skylake-avx512 cascadelake icelake-server sapphirerapids alderlake goldmont
+barcelona bdver1 bdver2 znver1 znver2 znver3"""
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        "x86-64",
-        "x86-64-v2",
-        "x86-64-v3",
-        "x86-64-v4",
-        "core2",
-        "nehalem",
-        "sandybridge",
-        "ivybridge",
-        "haswell",
-        "broadwell",
-        "skylake",
-        "skylake-avx512",
-        "cascadelake",
-        "icelake-server",
-        "sapphirerapids",
-        "alderlake",
-        "goldmont",
-        "barcelona",
-        "bdver1",
-        "bdver2",
-        "znver1",
-        "znver2",
-        "znver3",
-    ],
-)
+@pytest.mark.parametrize("model", GCC_MODELS.split())
 def test_model_has_what_gcc_may_use_for_it(model):
     macros = subprocess.check_output(["gcc", f"-march={model}", "-dM", "-E", "-"], input=b"")
     defined = {word.replace("_", "") for word in macros.decode().split()}

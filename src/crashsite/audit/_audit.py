@@ -29,9 +29,8 @@ def audit(
     progress: Callable[[str], None] = lambda name: None,
 ) -> Report:
     """Audit a wheel, a folder or one binary, by default for the CPU that a wheel's tag promises."""
-    if cpu is None:
-        level = _LEVEL_IN_TAG.search(path.name)
-        cpu = parse_cpu(level[1] if level else "x86-64")
+    if cpu is None and (level := _LEVEL_IN_TAG.search(path.name)):
+        cpu = parse_cpu(level[1])
     known = _audit(baseline, cpu, progress) if baseline else None
     report = _audit(path, cpu, progress)
     if known:
@@ -41,7 +40,7 @@ def audit(
     return report
 
 
-def _audit(path: Path, cpu: Cpu, progress: Callable[[str], None]) -> Report:
+def _audit(path: Path, cpu: Cpu | None, progress: Callable[[str], None]) -> Report:
     outcomes: dict[str, Outcome] = {}
     unchecked = []
     for name, file, why_not in members(path):
@@ -54,27 +53,29 @@ def _audit(path: Path, cpu: Cpu, progress: Callable[[str], None]) -> Report:
             where = path if name == path.name else f"{name!r} in {path}"
             raise UserError(f"{where} is truncated or malformed: {error}.") from None
         if image:
-            outcomes[name] = audit_image(name, image, cpu)
+            # Every Windows that Python supports needs a little more than the first x86-64 had.
+            floor = "x86-64-windows" if image.is_pe else "x86-64"
+            outcomes[name] = audit_image(name, image, cpu or parse_cpu(floor))
             del image
         else:
             unchecked.append(Unchecked(name, why_not))
-    _excuse_chosen_files(outcomes, cpu)
+    _excuse_chosen_files(outcomes)
     unchecked += [Unchecked(name, note) for name, o in outcomes.items() for note in o.notes]
     return Report(
-        cpu=cpu.name,
+        cpu=cpu.name if cpu else min((o.cpu.name for o in outcomes.values()), default="x86-64"),
         files=len(outcomes),
         findings=[finding for outcome in outcomes.values() for finding in outcome.findings],
         not_checked=unchecked + [Unchecked(None, reason) for reason in _NEVER_CHECKED],
     )
 
 
-def _excuse_chosen_files(outcomes: dict[str, Outcome], cpu: Cpu) -> None:
+def _excuse_chosen_files(outcomes: dict[str, Outcome]) -> None:
     """The check that guards a file may be in Python, or in another file."""
     for name, outcome in outcomes.items():
         if not outcome.findings:
             continue
         others = (other for other in outcomes.values() if other is not outcome)
-        if not promised(name) <= cpu.features and _has_other_builds(name, outcomes):
+        if not promised(name) <= outcome.cpu.features and _has_other_builds(name, outcomes):
             outcome.findings = []
             outcome.notes = [
                 "one of several builds, named for a newer CPU: taken to be loaded only there"

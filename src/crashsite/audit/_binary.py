@@ -16,9 +16,11 @@ from crashsite.binaries.image import Image
 
 @dataclass
 class Outcome:
+    cpu: Cpu
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     exposed_exports: set[str] = field(default_factory=set)
+    """Its unguarded exports, if it may be no more than a library of kernels."""
     chosen_imports: set[str] = field(default_factory=set)
     """What it uses of other files from code that knows the CPU."""
 
@@ -26,7 +28,7 @@ class Outcome:
 def audit_image(name: str, image: Image, cpu: Cpu) -> Outcome:
     program = Program(image, cpu.features)
     checks = Checks(program)
-    outcome = Outcome(chosen_imports=checks.chosen_imports)
+    outcome = Outcome(cpu, chosen_imports=checks.chosen_imports)
     if not program.needy:
         return outcome
     search = Search(program, checks)
@@ -40,7 +42,8 @@ def audit_image(name: str, image: Image, cpu: Cpu) -> Outcome:
             leaks.setdefault(leak.function, leak)
             search.found_one()
     outcome.findings = [_finding(name, search, leaks[function]) for function in sorted(leaks)]
-    outcome.exposed_exports = {leak.root for leak in leaks.values() if leak.rule == "export"}
+    if not checks.own and all(leak.rule != "load" for leak in leaks.values()):
+        outcome.exposed_exports = {leak.root for leak in leaks.values() if leak.rule == "export"}
     if search.cut_short:
         outcome.notes.append(
             f"the search stopped at its limit; {len(program.needy):,} of {len(program.starts):,} "

@@ -14,6 +14,7 @@ from crashsite.audit._entries import Tables
 from crashsite.audit._program import Program
 from crashsite.audit._tests import Tests, rip_target
 from crashsite.binaries import disassemble, requires
+from crashsite.binaries.image import find
 
 _ENDS = {"ret", "retf", "ud2", "int3", "hlt", "int"}
 # What a table or a string decodes to, where nothing but a pointer says that it is code.
@@ -36,6 +37,7 @@ class Body:
         self.successors: dict[int, list[int]] = {}
         """For the rows that do not simply lead to the next."""
         self.live: set[int] = set()
+        self.dead_calls: set[int] = set()
         self._follow()
         addresses = [row[0] for row in self.rows]
         suspects = {bisect.bisect(addresses, at) - 1 for at in program.suspects(function)}
@@ -100,6 +102,7 @@ class Body:
                 self.successors[index] = after + ([] if target is None else [target])
                 if mnemonic == "jmp" and not operands.startswith("0x") and "rip" not in operands:
                     switches.append(index)
+        self._find_dead_calls()
         self._reach(0)
         # A switch's cases are the code that nothing else leads to. Without a table that bounds the
         # function, such code may as well be the next function, or data.
@@ -114,6 +117,19 @@ class Body:
                     ).append(index)
                     self._reach(index)
             self.successors |= cases
+
+    def _find_dead_calls(self) -> None:
+        """A failed check often ends in a call that never returns, and unrelated code follows it.
+
+        Compilers put such blocks after a return. One that did go on would end in a jump.
+        """
+        targets = {row for rows in self.successors.values() for row in rows}
+        returned = False
+        for index, (_, _, mnemonic, _) in enumerate(self.rows[:-1]):
+            returned = returned or mnemonic == "ret"
+            followed = index + 1 in targets or self.rows[index + 1][2] == "nop"
+            if mnemonic == "call" and returned and followed:
+                self.dead_calls.add(index)
 
     def _reach(self, index: int) -> None:
         pending = [index]
@@ -143,7 +159,7 @@ class Body:
                     direct[index] = target
                 elif target in tables:
                     callees[index] = list(tables[target])
-        found = program.holding(np.array(list(direct.values()), np.int64)).tolist()
+        found = find(program.starts, np.array(list(direct.values()), np.int64)).tolist()
         return callees | {i: [f] for i, f in zip(direct, found, strict=True) if f >= 0}
 
     def unavoidable(self, marks: Mapping[int, Iterable[_Key]], tests: Collection[int]) -> set[_Key]:
@@ -163,7 +179,9 @@ class Body:
             before = ahead.copy()
             for index in order:
                 if (successors := self.successors.get(index)) is None:
-                    ahead[index] = here[index] | ahead[index + 1]
+                    ahead[index] = here[index] | (
+                        0 if index in self.dead_calls else ahead[index + 1]
+                    )
                     continue
                 sides = [ahead[successor] for successor in successors]
                 if len(sides) < (1 if self.rows[index][2] == "jmp" else 2):

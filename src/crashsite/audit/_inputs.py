@@ -1,5 +1,6 @@
 """The files in a wheel, a folder or a path, each briefly available on disk."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -117,8 +118,8 @@ def _unpacked(file: IO[bytes], path: Path, prefix: str, scratch: Path) -> Iterat
                     target.write(head)
                     shutil.copyfileobj(source, target, 1 << 20)
         yield member
-        if os.name != "nt":  # Windows cannot delete a file that may still be mapped.
-            copy.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Windows refuses while the file is still mapped.
+            copy.unlink()
 
 
 def _check_limits(path: Path, entries: list[zipfile.ZipInfo]) -> None:

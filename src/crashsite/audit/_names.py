@@ -8,9 +8,9 @@ from crashsite.binaries import parse_cpu
 _FEATURES = {
     r"avx[-_]?vnni": "avx_vnni",
     r"avx[-_]?(512|10|3)(_?(f|bw|dq|vl|vnni|bf16|fp16|vbmi2?|spr|icl|skx|core)(?![a-z]))*"
-    r"|vnni|skylake_?x|(cooper|ice|cascade|cannon|tiger)_?lake|sapphire_?rapids|_ZGVe[NM]"
+    r"|vnni|skylake_?x?|(cooper|ice|cascade|cannon|tiger)_?lake|sapphire_?rapids|_ZGVe[NM]"
     r"|(?<![a-z])(skx|knl|amx|(zen|znver)[45])(?![a-z])": "avx512f",
-    r"avx_?2|(has|broad)well|(sky|alder)lake|excavator|_ZGVd[NM]"
+    r"avx_?2|(has|broad)well|alderlake|excavator|_ZGVd[NM]"
     r"|(?<![a-z])(hsw|zen\d?|znver\d)(?![a-z])": "avx2",
     r"(?<!no)(?<!no_)avx|(sandy|ivy)_?bridge|_ZGVc[NM]": "avx",
     r"fma4|bulldozer|piledriver|steamroller|(?<![a-z])xop(?![a-z])": "fma4",
@@ -20,6 +20,7 @@ _FEATURES = {
     r"ssse3|core2": "ssse3",
     r"sse_?3|prescott": "pni",
     r"(?<![a-z])bmi\d?(?![a-z])": "bmi2",
+    r"(?<![a-z])adx(?![a-z])": "adx",
     r"p?clmul": "pclmulqdq",
     r"aes_?ni": "aes",
     r"sha_?(ni|ext)(?![a-z])": "sha_ni",

@@ -37,11 +37,12 @@ class Program:
         taken = (opcode == _LEA) | (loaded & ~goes)
 
         named = np.array([*image.names, *image.exports, *image.initialisers], np.int64)
-        tail_called = jumped[self.holding(jumps) >= 0]
-        self._fill_gaps(np.concatenate((called, tail_called, to[taken], image.targets, named)))
+        self._fill_gaps(np.concatenate((called, to[taken], image.targets, named)))
+        jumpers = self.holding(jumps)
+        self._fill_gaps(jumped[(jumpers >= 0) & (jumpers != self.holding(jumped))])
 
         sources = self.holding(np.concatenate((calls, jumps, at[goes])))
-        callees = np.append(find(self.starts, called), self.holding(np.append(jumped, to[goes])))
+        callees = find(self.starts, np.concatenate((called, jumped, to[goes])))
         self.calls = Links.of(sources[sources != callees], callees[sources != callees])
         self.callers = self.calls.reversed()
         users = self.holding(at)
@@ -110,13 +111,18 @@ class Program:
         entered = entered[image.inside(entered, "executable") & (find(self.starts, entered) < 0)]
         head = gather(image.file, entered, "<i8")
         stubs = np.any([head % 256 ** len(s) == int.from_bytes(s, "little") for s in _STUBS], 0)
-        new = entered[stubs | (self.holding(entered) < 0)]
+        holders = self.holding(entered)
+        guessed = (
+            find(np.array(sorted(self.unlisted), np.int64), np.append(self.starts, -1)[holders])
+            >= 0
+        )
+        new = entered[stubs | (holders < 0) | guessed]
         limits = np.array(
             sorted(s.address + s.size for s in image.file.sections if s.executable), np.int64
         )
         ends = np.concatenate((self.ends, limits[limits.searchsorted(new, "right")]))
         self.starts, self.ends = _disjoint(np.concatenate((self.starts, new)), ends)
-        self.unlisted = set(new.tolist())
+        self.unlisted.update(new.tolist())
 
 
 def _disjoint(starts: Addresses, ends: Addresses) -> tuple[Addresses, Addresses]:

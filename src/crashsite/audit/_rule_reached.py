@@ -7,26 +7,25 @@ from crashsite.audit._search import Leak, Search
 
 _CHOSEN_INTERFACE = 64
 """A library with more exports than this may well export its kernels."""
+_SAMPLE = 300
 
 
 def reached(search: Search) -> Iterator[Leak]:
     program, checks, image = search.program, search.checks, search.program.image
     methods = {f: name for table in search.tables.values() for f, name in table.items() if name}
     loading = at_load(program)
-    loads = True
     for path in search.exposed(list(loading)):
         if called := [index for index, function in enumerate(path) if function in methods]:
             source = f"Python's call of {methods[path[called[0]]]}()"
             yield _leak(search, "python", source, path[called[0] :])
         else:
-            loads = False
             yield _leak(search, "load", loading[path[0]], path)
 
     exports = program.starting(image.exports if image.is_library else ()) & search.leading
     exports -= set(loading)
     pointed = program.starting(image.targets[~image.fixed | image.is_pe].tolist())
     pointed |= program.starting(program.takes.targets.tolist())
-    may_be_kernels = checks.own and loads and len(image.exports) > _CHOSEN_INTERFACE
+    may_be_kernels = checks.own and len(image.exports) > _CHOSEN_INTERFACE and not _all_avx(search)
     if checks.own:
         # An export that the binary uses itself, or that says what it needs, may be a kernel.
         exports -= pointed | program.calls.from_any(program.callers.from_any(exports))
@@ -40,6 +39,17 @@ def reached(search: Search) -> Iterator[Leak]:
         pointed -= program.starting(program.takes.from_any(checks.aware)) | set(loading)
         for path in search.exposed(sorted(pointed)):
             yield _leak(search, "pointer", "a function pointer", path)
+
+
+def _all_avx(search: Search) -> bool:
+    """Whether a sample of the small functions shows AVX throughout, and so no older fallbacks."""
+    program = search.program
+    if "avx" in program.features or len(program.needy) * 20 < len(program.starts):
+        return False
+    every = range(0, len(program.starts), len(program.starts) // _SAMPLE + 1)
+    bodies = [search.body(function) for function in every if program.size(function) < 400]
+    newer, older = (sum(body.uses("mm", vex) for body in bodies) for vex in (True, False))
+    return newer > 10 * (older + 1)
 
 
 def _steps_up(search: Search, path: list[int]) -> bool:

@@ -51,7 +51,7 @@ def shared(search: Search) -> Iterator[Leak]:
                 if choice != rival and (
                     function in certain
                     or (choice in defaults and rival not in defaults)
-                    or _built_for_less(search, choice, rival)
+                    or _built_for_less(search, choice, rival, function)
                 ):
                     if function in dict(
                         search.walk([choice], below(choice) - program.needy | {function})
@@ -95,11 +95,13 @@ def _below(search: Search, function: int) -> set[int]:
     return found
 
 
-def _built_for_less(search: Search, choice: int, rival: int) -> bool:
+def _built_for_less(search: Search, choice: int, rival: int, function: int) -> bool:
     program = search.program
     if program.name(choice) and search.declares_more(rival):
         return True
     if rival in map(program.behind_stub, program.calls.at(choice)):
+        return False
+    if not (search.affordable(function) and search.body(function).uses("mm", vex=True)):
         return False
     older, newer = search.body(choice), search.body(rival)
     # A compiler that may use AVX never emits the older SSE encodings.

@@ -118,7 +118,7 @@ class Tests:
                 state[place] = origin
         elif mnemonic == "call":
             if state.get("lent"):  # The callee may write its answer to the stack.
-                for slot in [name for name in state if name[0] == "[" and state[name] != _CPU]:
+                for slot in [name for name in state if "[" in name and state[name] != _CPU]:
                     del state[slot]
             state.update(dict.fromkeys(_ARGUMENTS[True], _PLAIN), rax=self._result(index, row))
         elif mnemonic in ("cpuid", "xgetbv"):

@@ -1,6 +1,7 @@
 """x86-64 CPU models and their features, spelled as in /proc/cpuinfo."""
 
 import difflib
+import functools
 import os
 import re
 import sys
@@ -21,6 +22,7 @@ class Cpu(NamedTuple):
 # Name and aliases | the model that it extends | what it adds | QEMU's model, if it has that one.
 _MODELS = """
 x86-64 x86-64-v1 v1 baseline amd64 k8 | | |
+x86-64-windows | x86-64 | cx16 lahf_lm pni |
 x86-64-v2 v2 | x86-64 | cx16 lahf_lm pni popcnt sse4_1 sse4_2 ssse3 |
 x86-64-v3 v3 | x86-64-v2 | abm avx avx2 bmi1 bmi2 f16c fma movbe xsave |
 x86-64-v4 v4 | x86-64-v3 | avx512bw avx512cd avx512dq avx512f avx512vl |
@@ -73,6 +75,7 @@ def _cpu(name: str, features: frozenset[str], qemu: str = "") -> Cpu:
     return Cpu(name, features, qemu)
 
 
+@functools.cache
 def _models() -> dict[str, Cpu]:
     models: dict[str, Cpu] = {}
     for line in _MODELS.strip().splitlines():

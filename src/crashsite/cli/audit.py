@@ -12,7 +12,7 @@ import click
     "--cpu",
     metavar="MODEL",
     help="A model (haswell, zen3), a level (x86-64-v2), native, or a saved /proc/cpuinfo. "
-    "By default, what the wheel's tag promises: plain x86-64.",
+    "By default, what the wheel's tag promises.",
 )
 @click.option(
     "--baseline",

@@ -33,4 +33,18 @@ struct Context { int capable; };
 API void prepare(Context *context) { context->capable = __builtin_cpu_supports("avx512f"); }
 NOINLINE float pick(int capable, const float *x, int n) { return capable ? FAST(x, n) : slow(x, n); }
 API float total(Context *context, const float *x, int n) { return pick(context->capable, x, n) * 2; }
+#elif STYLE == 6  // a check that fails by a call that never returns
+#include <stdlib.h>
+API float total(const float *x, int n) {
+    if (__builtin_expect(!__builtin_cpu_supports("avx512f"), 0)) exit(1);
+    if (__builtin_expect(n == 7, 0)) n = rand();
+    return FAST(x, n) + 1;
+}
+#elif STYLE == 7  // an answer through a pointer to the stack
+NOINLINE static void probe(int *capable) { *capable = __builtin_cpu_supports("avx512f"); }
+API float total(const float *x, int n) {
+    int capable = 0;
+    probe(&capable);
+    return capable ? FAST(x, n) : slow(x, n);
+}
 #endif

@@ -1,0 +1,90 @@
+"""Time `crashsite audit` beside `objdump -d | grep`, as whole processes, and try it on wheels.
+
+Usage: python benchmarks/audit.py speed FOLDER
+       python benchmarks/audit.py alarms FOLDER [CPU]
+
+Wheels are downloaded into FOLDER with pip, unless they are there already.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+AUDIT = [sys.executable, "-m", "crashsite", "audit", "--json"]
+ENVIRON = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"} | {"LC_ALL": "C"}
+PLATFORMS = {
+    "win": ["win_amd64"],
+    "manylinux": ["manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64"],
+}
+TIMED = [
+    ("torch==2.7.0", "win", "torch_cpu.dll"),
+    ("opencv-python-headless", "manylinux", "cv2.abi3.so"),
+    ("numpy", "manylinux", "_multiarray_umath."),
+]
+DISPATCHING = """av blake3 blis blosc2 cryptography ctranslate2 faiss-cpu gmpy2 grpcio imagecodecs
+isal lightgbm llvmlite numexpr numpy onnxruntime opencv-python-headless openvino orjson pandas
+pillow pyarrow pybase64 pycryptodome pynacl rapidfuzz scikit-learn scipy simsimd tokenizers xgboost
+zstandard"""
+
+
+def wheel(folder, requirement, platform):
+    name, _, version = requirement.replace("-", "_").partition("==")
+    pattern = f"{name}-{version}*{platform}*.whl"
+    if not any(folder.glob(pattern)):
+        options = [f"--platform={tag}" for tag in PLATFORMS[platform]]
+        options += ["--no-deps", "--only-binary=:all:", "--python-version=3.12", "-qd", folder]
+        subprocess.run([sys.executable, "-m", "pip", "download", *options, requirement], check=True)
+    return max(folder.glob(pattern))
+
+
+def measure(command):
+    """Output, seconds on the clock, seconds of CPU, and peak megabytes."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=ENVIRON) as process:
+        output = process.stdout.read()
+        _, _, usage = os.wait4(process.pid, 0)
+    clock = time.perf_counter() - start
+    return output, clock, usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
+
+
+def speed(folder):
+    for requirement, platform, name in TIMED:
+        archive = zipfile.ZipFile(wheel(folder, requirement, platform))
+        with archive, tempfile.TemporaryDirectory() as scratch:
+            path = archive.extract(next(n for n in archive.namelist() if name in n), scratch)
+            pipeline = f"objdump -d {shlex.quote(path)} | grep -cE 'zmm|mm(1[6-9]|[23][0-9])'"
+            _, peer_clock, peer_cpu, _ = measure(["sh", "-c", pipeline])
+            print(f"{name} ({os.path.getsize(path) >> 20} MB)")
+            print(f"  objdump | grep  {peer_clock:6.1f} s, {peer_cpu:6.1f} s of CPU")
+            for cpu in ("haswell", "x86-64"):
+                runs = [measure([*AUDIT, path, "--cpu", cpu]) for _ in range(3)]
+                output, clock, used, peak = sorted(runs, key=lambda run: run[2])[1]
+                print(
+                    f"  --cpu {cpu:8}  {clock:6.1f} s, {used:6.1f} s of CPU, {peak} MB: "
+                    f"{peer_clock / clock:.1f}x and {peer_cpu / used:.1f}x; "
+                    f"{len(json.loads(output)['findings'])} findings",
+                    flush=True,
+                )
+
+
+def alarms(folder, cpu="haswell"):
+    wanted = [(f"torch=={version}", "win") for version in ("2.6.0", "2.7.0", "2.7.1")]
+    wanted += [(name, platform) for name in DISPATCHING.split() for platform in PLATFORMS]
+    for requirement, platform in wanted:
+        path = wheel(folder, requirement, platform)
+        output, clock, _, peak = measure([*AUDIT, path, "--cpu", cpu])
+        found = Counter((f["file"], f["rule"]) for f in json.loads(output)["findings"])
+        print(f"{path.name[:60]:60} {clock:5.1f} s {peak:5} MB  {dict(found) or ''}", flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    {"speed": speed, "alarms": alarms}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
