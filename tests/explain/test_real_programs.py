@@ -132,6 +132,24 @@ def test_last_words(job, fault, kind, cause):
     assert cause in crash.cause
 
 
+def test_unittest_with_crash_words_in_docstrings_and_diffs(job, tmp_path):
+    (tmp_path / "test_unit.py").write_text(
+        "import ctypes, unittest\n"
+        "class Quoting(unittest.TestCase):\n"
+        "    def test_diff(self):\n"
+        "        'free(): invalid pointer'\n"
+        "        self.assertEqual('Killed\\nBus error\\n', 'exit code 139\\nBus error\\n')\n"
+        "class Reading(unittest.TestCase):\n"
+        "    def test_row(self):\n"
+        "        'Reads a row.'\n"
+        "        ctypes.string_at(0)\n"
+    )
+    log = read_log(job(f"{sys.executable} -m unittest -v test_unit.Quoting"))
+    assert (log.evidence, log.notes) == ([], [])
+    crash = the_crash(job(f"{sys.executable} -m unittest -v test_unit"))
+    assert (crash.kind, crash.test) == ("segfault", "test_unit.Reading::test_row")
+
+
 def test_an_exit_in_mid_test(job):
     crash = the_crash(job(f"{PYTEST} -v -k test_quit"))
     assert (crash.kind, crash.exit_code) == ("abnormal-exit", 3)

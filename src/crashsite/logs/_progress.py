@@ -34,6 +34,8 @@ _VERDICT = r"(?:ok|FAIL|ERROR|skipped\b.*|expected failure|unexpected success)(?
 _LINES: tuple[tuple[State, str], ...] = (
     ("ended", rf"(?:=+ )?(?:{_COUNT}(?:, {_COUNT})*|no tests ran) in [\d.]+ ?s"),
     ("ended", r"Ran \d+ tests? in [\d.]+s|Results \([\d.]+s.*\):|== Tests result: "),
+    ("ended", r"FAILED \((?:failures|errors)=\d"),
+    ("outside", r"(?:=+ )?[\d/]+ tests? collected"),
     ("failure", r"=+ (?:short test summary info|warnings summary|FAILURES|ERRORS) =+$"),
     ("failure", rf"(?:FAILED|ERROR) (?P<test>{NODE_ID})(?: - |$)"),
     ("failure", rf"(?:FAIL|ERROR): {_UNITTEST}"),

@@ -16,7 +16,10 @@ _QUOTING_LEAD = (
     r"|(?i:\b(?:fix(?:e[sd])?|avoid|prevent|expect(?:s|ed|ing)?|should|would|(?-i:may)|might"
     r"|if|e\.g\.)\s)"
 )
-_RESULT = r"(?:PASSED|SKIPPED|XFAIL|XPASS)(?: \(.*\))?(?: +\[ *\d+%\])?$|\.\.\. ok$|\) +\[ *\d+%\]$"
+_RESULT = (
+    r"(?:PASSED|SKIPPED|XFAIL|XPASS)(?: \(.*\))?(?: +\[ *\d+%\])?$|(?:\)|FAILED) +\[ *\d+%\]$"
+    r"| \.\.\. (?:ok|FAIL|ERROR|expected failure|skipped .*)$"
+)
 _CLOSED = r""""[^"]*"|'[^']*'|`[^`']*[`']|(?<=\w)\[(?!\d+\]>)[^\[\]]*\]"""
 _COMPARISON = r"E +(?:(?:AssertionError: )?assert |.*(?:did not match|differ| != |not found in))"
 _RULE = r"-{3,} .* -{3,}$|={3,} .* ={3,}$"
@@ -36,9 +39,7 @@ def is_quoted(window: Window, line: Line, lead: str) -> bool:
         return bool(re.match(_COMPARISON, first.text))
     if re.search(_RESULT, line.text[-200:]):
         return True
-    return (
-        is_echoed(window, line) or _is_listed(window, line) or _is_printed_by_script(window, line)
-    )
+    return is_echoed(window, line) or _is_listed(window, line) or _is_announced(window, line)
 
 
 def is_echoed(window: Window, line: Line) -> bool:
@@ -59,9 +60,18 @@ def is_echoed(window: Window, line: Line) -> bool:
     return True
 
 
-def _is_printed_by_script(window: Window, line: Line) -> bool:
-    above = next(window.before(line.start, line.start - 1024), line).text
-    return above.startswith(("+ echo", "++ echo", "$ echo")) and line.text in above
+def _is_announced(window: Window, line: Line) -> bool:
+    """The output of an `echo`, or the docstring or diff in a report of unittest."""
+    for count, above in enumerate(islice(window.before(line.start, line.start - 8192), 40)):
+        if count == 0 and above.text.startswith(("+ echo", "++ echo", "$ echo")):
+            return line.text in above.text
+        if count == 0 and above.text.startswith(("FAIL: test", "ERROR: test")):
+            return True
+        if above.text.startswith("AssertionError: "):
+            return line.indent > above.indent and bool(re.search(" != |differ", above.text))
+        if not line.indent or not (above.indent or above.text.startswith(("- ", "+ ", "? "))):
+            break
+    return False
 
 
 def _is_listed(window: Window, line: Line) -> bool:
