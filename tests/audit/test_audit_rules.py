@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -115,6 +116,23 @@ def test_stray_evex_behind_an_avx2_check(build, audited, kind, flags):
     assert found(audited(library, "--cpu", "nehalem")) == {}
     assert audited(library)["findings"][0]["start"] == finding["start"]
     assert found(audited(build(kind, 'stray.cpp -DREGISTER="ymm1"'), "--cpu", "haswell")) == {}
+
+
+@pytest.mark.parametrize(("cpu", "leaks"), [("x86-64", False), ("haswell", True)])
+def test_rust(tmp_path, audited, cpu, leaks):
+    source, library = Path(__file__).parent / "sources" / "detected.rs", tmp_path / "a.so"
+    options = ["-O", "--crate-type=cdylib", f"-Ctarget-cpu={cpu}"]
+    subprocess.run(["rustc", *options, source, "-o", library], check=True)
+    assert bool(found(audited(library))) == leaks
+
+
+@both
+def test_avx2_choice_that_calls_an_avx512_inline_function(build, audited, kind):
+    newest, older = f"{AVX512} -DOWN_LOOP", "kernel.cpp -mavx2 -DOWN_LOOP -DFAST=middle"
+    chooser = dispatcher(8, "own_squares")
+    [finding] = audited(build(kind, newest, older, chooser), "--cpu", "haswell")["findings"]
+    assert finding["function"] == "squares"
+    assert found(audited(build(kind, older, newest, chooser), "--cpu", "haswell")) == {}
 
 
 def test_target_clones_are_not_findings(build, audited):

@@ -44,11 +44,14 @@ def audit_image(name: str, image: Image, cpu: Cpu) -> Outcome:
     outcome.findings = [_finding(name, search, leaks[function]) for function in sorted(leaks)]
     if not checks.own and all(leak.rule != "load" for leak in leaks.values()):
         outcome.exposed_exports = {leak.root for leak in leaks.values() if leak.rule == "export"}
+    count = (
+        f"{len(program.needy):,} of its {len(program.starts):,} functions hold instructions that "
+        "the CPU lacks, guarded or not"
+    )
     if search.cut_short:
-        outcome.notes.append(
-            f"the search stopped at its limit; {len(program.needy):,} of {len(program.starts):,} "
-            "functions hold instructions that the CPU lacks, guarded or not"
-        )
+        outcome.notes.append(f"the search stopped at its limit; {count}")
+    elif leaks and len(program.needy) > max(len(program.starts) // 4, 4 * len(leaks)):
+        outcome.notes.append(f"the whole file may be built for a newer CPU: {count}")
     return outcome
 
 

@@ -41,6 +41,7 @@ class Checks:
         # A probe, or the caller that it answers, stores the answer.
         writers = probes | program.callers.from_any(probes.difference(runtime))
         kept = program.stores.from_any(writers)
+        kept |= program.takes.from_any(f for f in writers if size(f) <= _GETTER)
         for record in program.takes.from_any(probes):
             kept.update(range(record, record + _RECORD))
         addresses = np.array(sorted(kept), np.int64)

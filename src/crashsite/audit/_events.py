@@ -10,6 +10,7 @@ from crashsite.binaries import scan
 from crashsite.binaries.image import Addresses, Image, gather
 
 _EMPTY = np.zeros(0, np.int64)
+_LARGE = 32 << 20
 
 
 class Events(NamedTuple):
@@ -41,6 +42,8 @@ def read_events(
         # A block is worked up while it is still in the processor's cache.
         for offsets, kinds in scanner.scan(code, known - section.address):
             at = offsets + section.address
+            if section.stored > _LARGE:
+                file.release()
             if not len(at):
                 continue
             near = slice(ends.searchsorted(at[0], "right"), starts.searchsorted(at[-1], "right"))

@@ -88,6 +88,10 @@ class Program:
         slots = self.uses.at(function) if self.is_stub(function) else ()
         return min(self.starting(slots), default=function)
 
+    def true_callers(self, function: int) -> list[int]:
+        stubs = [caller for caller in self.callers.at(function) if self.is_stub(caller)]
+        return sorted(self.callers.from_any([function, *stubs]).difference(stubs))
+
     def start_up(self) -> set[int]:
         """On Windows, the runtime's entry point and all that it calls directly."""
         return self.calls.closure(self.starting([self.image.entry] if self.image.is_pe else []))

@@ -53,15 +53,15 @@ def _all_avx(search: Search) -> bool:
 
 
 def _steps_up(search: Search, path: list[int]) -> bool:
-    """Whether code that was compiled without AVX calls a named function that has it."""
+    """Whether code for any CPU calls a named function that was compiled for a newer one."""
     *callers, last = (f for f in path if not search.program.is_stub(f))
-    return (
-        bool(search.program.name(last) and callers)
-        and not any(map(search.declares_more, path))
-        and search.body(callers[-1]).uses("xmm", vex=False)
-        and not search.body(callers[-1]).lacking
-        and not search.body(last).uses("xmm", vex=False)
-    )
+    if not (callers and search.program.name(last)) or any(map(search.declares_more, path)):
+        return False
+    caller = search.body(callers[-1])
+    if caller.lacking or search.body(last).uses("xmm", vex=False):
+        return False
+    others = search.program.true_callers(last)
+    return caller.uses("xmm", vex=False) or any(map(search.declares_more, others))
 
 
 def _leak(search: Search, rule: str, source: str, path: list[int]) -> Leak:

@@ -104,6 +104,8 @@ def _built_for_less(search: Search, choice: int, rival: int, function: int) -> b
     if not (search.affordable(function) and search.body(function).uses("mm", vex=True)):
         return False
     older, newer = search.body(choice), search.body(rival)
+    if rival in program.wide and function in program.wide and older.uses("ymm", vex=True):
+        return True
     # A compiler that may use AVX never emits the older SSE encodings.
     return (
         older.uses("xmm", vex=False)

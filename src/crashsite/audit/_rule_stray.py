@@ -64,14 +64,8 @@ def _says_avx512(search: Search, function: int) -> bool:
     return "avx512f" in promised(search.program.name(function))
 
 
-def _callers(search: Search, function: int) -> list[int]:
-    program = search.program
-    stubs = [caller for caller in program.callers.at(function) if program.is_stub(caller)]
-    return sorted(program.callers.from_any([function, *stubs]).difference(stubs))
-
-
 def _avx2_caller(search: Search, function: int) -> int | None:
-    callers = [f for f in _callers(search, function) if f not in search.program.avx512]
+    callers = [f for f in search.program.true_callers(function) if f not in search.program.avx512]
     for caller in sorted(callers, key=search.program.size)[:_CALLERS_TRIED]:
         if search.affordable(caller) and not _says_avx512(search, caller):
             body = search.body(caller)
@@ -86,7 +80,10 @@ def _avx2_caller(search: Search, function: int) -> int | None:
 def _has_avx2_rival(search: Search, function: int) -> bool:
     """Whether a dispatcher has another choice for AVX2, which leaves this one for AVX-512."""
     program = search.program
-    users = {*_callers(search, function), *program.takes.into_any([program.span(function)[0]])}
+    users = {
+        *search.program.true_callers(function),
+        *program.takes.into_any([program.span(function)[0]]),
+    }
     if any(_says_avx512(search, user) for user in users):
         return True
     users &= search.checks.aware

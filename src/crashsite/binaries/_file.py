@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+import sys
 from typing import Any, NamedTuple
 
 MALFORMED = (struct.error, ValueError, IndexError, OverflowError)
@@ -45,6 +46,11 @@ class File:
             if 0 <= (skip := address - section.address) < section.stored:
                 return self.slice(section.offset + skip, min(size, section.stored - skip))
         return b""
+
+    def release(self) -> None:
+        """Stop holding the pages that have been read; they come back when they are needed."""
+        if sys.platform != "win32":
+            self.data.madvise(mmap.MADV_DONTNEED)
 
     def string(self, address: int) -> str:
         return text(self.read(address, 4096))

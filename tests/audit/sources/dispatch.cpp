@@ -47,4 +47,10 @@ API float total(const float *x, int n) {
     probe(&capable);
     return capable ? FAST(x, n) : slow(x, n);
 }
+#elif STYLE == 8  // three levels
+float middle(const float *x, int n);
+API float total(const float *x, int n) {
+    if (__builtin_cpu_supports("avx512f")) return FAST(x, n);
+    return __builtin_cpu_supports("avx2") ? middle(x, n) : slow(x, n);
+}
 #endif

@@ -1,7 +1,13 @@
 // Built for a newer CPU.
 #include "kernels.h"
 
-float FAST(const float *x, int n) { return squares(x, n) + 1.0f; }
+float FAST(const float *x, int n) {
+    float sum = 1;
+#ifdef OWN_LOOP
+    for (int i = 0; i < n; i++) sum += x[i];
+#endif
+    return squares(x, n) + sum;
+}
 
 #ifdef INITIALISER
 struct Table {
