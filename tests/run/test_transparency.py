@@ -86,7 +86,13 @@ def in_terminal(project, *arguments):
         def test_wait(): print("wait" + "ing"); time.sleep(99)
         """,
     )
-    program, *words = [*project.crashsite, "run", *project.options, "--", *project.command(*arguments)]
+    program, *words = [
+        *project.crashsite,
+        "run",
+        *project.options,
+        "--",
+        *project.command(*arguments),
+    ]
     env = {**project.env, "TERM": "xterm"}
     return pexpect.spawn(program, words, cwd=project.folder, env=env, preexec_fn=_heed_sigint)
 

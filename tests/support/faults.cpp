@@ -77,6 +77,10 @@ void arm_unload() { unload.armed = true; }
 #ifdef _WIN32
 NOINLINE void corrupt() { RaiseException(0xC0000374, EXCEPTION_NONCONTINUABLE, 0, nullptr); }
 NOINLINE void fail_fast() { asm volatile("int $0x29" : : "c"(2)); }
+NOINLINE void msvc_throw() {
+    auto thrower = GetProcAddress(LoadLibraryA("msvcp140.dll"), "?_Xout_of_range@std@@YAXPEBD@Z");
+    reinterpret_cast<void (*)(const char *)>(thrower)("invalid vector subscript");
+}
 NOINLINE void bad_handle() { CloseHandle(reinterpret_cast<HANDLE>(0x1234)); }
 NOINLINE void break_if_debugged() { if (IsDebuggerPresent()) DebugBreak(); }
 LONG CALLBACK step_over(EXCEPTION_POINTERS *info) {
@@ -128,7 +132,7 @@ static PyMethodDef methods[] = {
     EXPORT(throw_out), EXPORT(overflow), EXPORT(destructor), EXPORT(caught), EXPORT(thread_null),
     EXPORT(thread_overflow), EXPORT(race), EXPORT(arm_unload), EXPORT(corrupt), EXPORT(handled),
 #ifdef _WIN32
-    EXPORT(fail_fast), EXPORT(bad_handle), EXPORT(break_if_debugged),
+    EXPORT(fail_fast), EXPORT(msvc_throw), EXPORT(bad_handle), EXPORT(break_if_debugged),
 #else
     EXPORT(bus), EXPORT(masked), EXPORT(reported), EXPORT(start_pool),
 #endif

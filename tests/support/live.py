@@ -1,6 +1,5 @@
 """Run the real crashsite on a small project, and read back all that it left."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +16,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
 SOURCE = Path(__file__).with_name("faults.cpp")
+FLAGS = ["-std=c++17", "-O1", "-fno-optimize-sibling-calls", "-w", "-shared"]
 
 # It notes each start of a test, whichever process runs it.
 _CONFTEST = """
@@ -34,17 +34,17 @@ def built(name, source, command):
     key = hashlib.sha256(source.read_bytes() + repr(command).encode()).hexdigest()[:12]
     target = TOOLS / "built" / key / name
     target.parent.mkdir(parents=True, exist_ok=True)
-    with open(target.parent / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
-            subprocess.run([*command, target], check=True)
+    if not target.exists():
+        partial = target.with_name(f"{os.getpid()}-{name}")
+        subprocess.run([*command, partial], check=True)
+        partial.replace(target)
     return target
 
 
 def faults_module(python):
     ask = "import sysconfig; print(sysconfig.get_path('include'))"
     include = subprocess.check_output([python, "-c", ask], text=True).strip()
-    flags = ["-std=c++17", "-g", "-O1", "-fno-optimize-sibling-calls", "-w", "-shared", "-fPIC"]
+    flags = [*FLAGS, "-g", "-fPIC"]
     if sys.platform == "darwin":
         flags += ["-undefined", "dynamic_lookup"]
     return built("faults.so", SOURCE, ["g++", *flags, f"-I{include}", str(SOURCE), "-o"])
@@ -100,16 +100,21 @@ class Result:
 
 
 class Project:
+    emulator = ()
+
     def __init__(self, folder, python=sys.executable):
         self.folder, self.python = folder, str(python)
         self.crashsite = [sys.executable, "-m", "crashsite"]
         self.options = []
         ours = ("PYTEST_", "COV_", "GITHUB_", "PYTHONDONT", "PYTHONUNBUF")
-        self.env = {k: v for k, v in os.environ.items() if k != "CI" and not k.startswith(ours)}
+        self.env = {k: v for k, v in self.environ().items() if k != "CI" and not k.startswith(ours)}
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "100"}
         self.write("conftest.py", _CONFTEST)
         self.write("pytest.ini", "[pytest]")
         shutil.copy(self.faults(), folder)
+
+    def environ(self):
+        return os.environ
 
     def faults(self):
         return faults_module(self.python)
@@ -133,7 +138,7 @@ class Project:
         prefix = [] if options is None else [*self.crashsite, "run", *self.options, *options, "--"]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         return subprocess.Popen(
-            [*prefix, *command], cwd=self.folder, env=self.env, **{**pipes, **popen}
+            [*self.emulator, *prefix, *command], cwd=self.folder, env=self.env, **{**pipes, **popen}
         )
 
     def finish(self, process, stdin=b""):
@@ -141,7 +146,7 @@ class Project:
             streams = process.communicate(stdin, timeout=200)
         finally:
             process.kill()
-        text = [(data or b"").decode(errors="replace") for data in streams]
+        text = [(data or b"").decode(errors="replace").replace("\r\n", "\n") for data in streams]
         return Result(self.folder, process.returncode, *text)
 
     def run(self, command, options=(), stdin=b"", **popen):

@@ -47,6 +47,12 @@ LINUX = EVERYWHERE | {
     "sigterm": Death("os.kill(os.getpid(), 15)", "killed"),
 }
 
+WINDOWS = EVERYWHERE | {
+    "fail_fast": Death("faults.fail_fast()", "abort", "faults::fail_fast"),
+    "msvc": Death("faults.msvc_throw()", "cpp-exception", "faults::msvc_throw", "vector subscript"),
+    "after_handled": Death("faults.handled(); faults.check()", "abort", "faults::check"),
+}
+
 
 def suite(deaths):
     """Each death between two tests that pass."""

@@ -61,7 +61,8 @@ def dump_to_file() -> None:
 
 
 def _announce(**fields: Any) -> None:
-    link.ask("hello", parent=os.getppid(), owner=os.environ.get(protocol.OWNER), **fields)
+    parent = os.getppid() if os.name == "posix" else None  # Windows must take a snapshot for it.
+    link.ask("hello", parent=parent, owner=os.environ.get(protocol.OWNER), **fields)
 
 
 def _after_fork() -> None:

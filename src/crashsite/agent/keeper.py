@@ -10,20 +10,13 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
-from . import boot, forking, link
+from . import boot, forking, link, signals
 
 _POLL = 0.02
-_SI_KERNEL = 0x80
-RELAYED = {
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-    if hasattr(signal, name)
-}
 
 
 class Starter(Protocol):
@@ -44,7 +37,7 @@ def keep(
 
     `prepare` runs before each start, and may refuse it.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+    held = signals.Held()
     status = 1
     try:
         line = link.Line()
@@ -64,29 +57,20 @@ def keep(
                 pid = starter.start()
                 if pid == 0:
                     line.socket.close()
-                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                    held.release()
                     return
                 line.send("started", session=session, child=pid)
             ended = list(starter.ended())
             # Signals first: one that is pending may be the reason for an end.
-            for number in signal.sigpending() & RELAYED:
-                to_group = _take(number)
+            for number, to_group in held.take():
                 if role == "keeper":
-                    line.send("signal", session=session, number=int(number), to_group=to_group)
+                    line.send("signal", session=session, number=number, to_group=to_group)
             for pid, code in ended:
                 line.send("ended", session=session, child=pid, status=code)
     except BaseException as error:
         # Unwinding would run the rest of the user's program a second time.
         link.ask("note", text=f"crashsite's {role} process failed: {error!r}")
     _exit(status)
-
-
-def _take(number: int) -> bool:
-    """Whether the pending signal is known to come from a terminal, which signals the group."""
-    if sys.platform == "linux":
-        return signal.sigwaitinfo([number]).si_code == _SI_KERNEL
-    signal.sigwait([number])
-    return False
 
 
 def _exit(status: int) -> NoReturn:
@@ -98,7 +82,7 @@ def _exit(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         os.kill(os.getpid(), -status)
-    os._exit(status & 0xFF)
+    os._exit(status if status < 1 << 31 else status - (1 << 32))
 
 
 def leave_snapshot(session: int, prepare: Callable[[], bool]) -> bool:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 import runpy
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 
-from . import keeper, link, protocol
+from . import keeper, link, protocol, signals
+
+
+def _python() -> str:
+    """A Windows virtual environment's python.exe only starts the real one, under another id."""
+    return getattr(sys, "_base_executable", sys.executable) if os.name == "nt" else sys.executable
 
 
 def _command(function: str, session: int) -> list[str]:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [
-        sys.executable,
+        _python(),
         *flags,
         "-c",
         f"import _crashsite.spawning as s; s.{function}({session})",
@@ -27,7 +31,8 @@ def _environment() -> dict[str, str]:
     path = os.environ.get("PYTHONPATH", "")
     if folder not in path:
         path = os.pathsep.join(filter(None, [folder, path]))
-    return {**os.environ, "PYTHONPATH": path}
+    launcher = {"__PYVENV_LAUNCHER__": sys.executable} if _python() != sys.executable else {}
+    return {**os.environ, "PYTHONPATH": path, **launcher}
 
 
 class Spawner:
@@ -52,19 +57,24 @@ class Spawner:
 
 def start_standby(session: int) -> None:
     """Leave a keeper beside a script that must run the tests in its own process."""
-    subprocess.call(_command("stand_by", session), env=_environment(), close_fds=False)
+    standby = subprocess.Popen(_command("stand_by", session), env=_environment(), close_fds=False)
+    if os.name == "nt":
+        link.ask("standby", session=session, child=standby.pid)
+        standby.returncode = 0  # Or it warns that the child still runs.
+    else:
+        standby.wait()
 
 
 def stand_by(session: int) -> None:
-    standby = os.fork()
-    if standby:
+    # Forked, so that a test finds no child that it did not start.
+    if os.name != "nt" and (standby := os.fork()):
         link.ask("standby", session=session, child=standby)
         os._exit(0)
     keeper.keep(session, Spawner(session), "standby")
 
 
 def succeed(session: int) -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, keeper.RELAYED)
+    signals.unblock()
     launch = link.ask("launch", session=session)
     sys.argv[:], sys.path[:] = launch["argv"], launch["path"]
     if launch["script"]:

@@ -3,18 +3,23 @@
 import os
 import sys
 
+from crashsite.capture._family import family, is_running, kill_family
 from crashsite.capture._loop import Loop
 from crashsite.capture._watcher import Listener, Watcher
 
-__all__ = ["Listener", "Loop", "Watcher", "open_watcher"]
+__all__ = ["Listener", "Loop", "Watcher", "family", "is_running", "kill_family", "open_watcher"]
 
 
-def open_watcher(loop: Loop, listener: Listener, *, trace: bool) -> Watcher:
-    """The best watcher for this platform."""
+def open_watcher(loop: Loop, listener: Listener, *, trace: bool, dumps: str | None) -> Watcher:
+    """The best watcher for this platform. `dumps` is a folder for Windows' minidumps."""
     if os.environ.get("CRASHSITE_PLATFORM") == "portable":
         return Watcher(loop, listener)
     if sys.platform == "linux":
         from crashsite.capture.linux import Tracer
 
         return Tracer(loop, listener, trace=trace)
+    if sys.platform == "win32":
+        from crashsite.capture.windows import Debugger
+
+        return Debugger(loop, listener, trace=trace, dumps=dumps)
     return Watcher(loop, listener)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
+from crashsite.capture._family import kill_family
 from crashsite.capture._loop import Loop
 
 if TYPE_CHECKING:
@@ -18,10 +19,12 @@ if TYPE_CHECKING:
 class Listener(Protocol):
     """A status is an exit code, or a signal's number negated."""
 
+    marker: str
+    """The agent's folder, which is on the PYTHONPATH of this run's processes and no others."""
+
     def born(self, pid: int, parent: int) -> None: ...
 
-    def agent_path(self, pid: int) -> str | None:
-        """The folder that a Python in this process must have on PYTHONPATH, if any."""
+    def needs_agent(self, pid: int) -> bool: ...
 
     def is_crash(self, pid: int, status: int, *, own: bool) -> bool:
         """`own` is false where another program sent the signal."""
@@ -79,8 +82,8 @@ class Watcher:
     def kill(self, pid: int) -> None:
         self.signal(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def hold(self, pid: int) -> None:
-        """Keep a dying process's end from its parent, until `release`."""
+    def hold(self, pid: int, status: int) -> None:
+        """Keep a dying process's end from its parent, but not from us, until `release`."""
 
     def release(self, pid: int) -> None:
         pass
@@ -88,5 +91,7 @@ class Watcher:
     def warm_up(self) -> None:
         """Import what a capture needs. Called in another thread."""
 
-    def close(self) -> None:
-        """Let go of the processes that are left: daemons outlive the command."""
+    def close(self, *, kill: bool) -> None:
+        """End the processes that are left, or let go of them: daemons outlive the command."""
+        if kill:
+            kill_family(self._listener.marker)

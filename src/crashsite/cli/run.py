@@ -20,15 +20,21 @@ import click
     help="End a test that runs longer, and show its stacks.",
 )
 @click.option("--no-trace", is_flag=True, help="Attach no debugger: Python stacks only.")
+@click.option("--dump", is_flag=True, help="Windows: write a minidump, which may hold secrets.")
 @click.option("-v", "--verbose", is_flag=True, help="Show whole stacks.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
-    out: str | None, timeout: float | None, no_trace: bool, verbose: bool, words: tuple[str, ...]
+    out: str | None,
+    timeout: float | None,
+    no_trace: bool,
+    dump: bool,
+    verbose: bool,
+    words: tuple[str, ...],
 ) -> None:
     """Run a command, survive its crashes and say why each happened."""
     from crashsite.runner import Options, supervise
 
-    status = supervise(Options(list(words), out, timeout, not no_trace, verbose))
+    status = supervise(Options(list(words), out, timeout, not no_trace, verbose, dump))
     with suppress(OSError, AttributeError):
         sys.stderr.flush()
     if status < 0:

@@ -6,6 +6,7 @@ A file is read back and a pipe is relayed. A terminal is left alone.
 import os
 import select
 import stat
+import sys
 import threading
 from contextlib import suppress
 
@@ -26,7 +27,7 @@ class Console:
         self._relay: threading.Thread | None = None
         try:
             status = os.fstat(2)
-            self.merged = os.path.samestat(status, os.fstat(1)) and status.st_ino != 0
+            self.merged = _is_merged()
         except OSError:
             return
         if stat.S_ISREG(status.st_mode):
@@ -80,6 +81,16 @@ class Console:
             # A daemon still writes there, and must not find the pipe broken.
             with suppress(OSError):
                 subprocess.Popen(["cat"], stdin=self._source, stdout=2)
+
+
+def _is_merged() -> bool:
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        handles = (ctypes.c_void_p(msvcrt.get_osfhandle(fd)) for fd in (1, 2))
+        return bool(ctypes.WinDLL("kernelbase").CompareObjectHandles(*handles))
+    return os.path.sameopenfile(1, 2)
 
 
 def _write(data: bytes) -> None:

@@ -9,3 +9,4 @@ class Options(NamedTuple):
     timeout: float | None = None
     trace: bool = True
     verbose: bool = False
+    dump: bool = False

@@ -3,20 +3,13 @@
 from time import monotonic
 
 from crashsite.agent import position
-from crashsite.runner._family import is_running
+from crashsite.capture import is_running
 from crashsite.runner._processes import Process
 from crashsite.runner._run import Run
 
 _OUTSIDE_TESTS = 10.0
 """The least time for an import or an exit: a limit that suits tests may be too short there."""
 _DUMP_SECONDS = 2
-_BANNERS = {
-    "Segmentation fault": "SIGSEGV",
-    "Aborted": "SIGABRT",
-    "Bus error": "SIGBUS",
-    "Illegal instruction": "SIGILL",
-    "Floating": "SIGFPE",
-}
 
 
 class Patrol:
@@ -38,7 +31,7 @@ class Patrol:
             if is_running(process.pid):
                 run.locate(process)
             elif not process.session or self._is_unreported(process):
-                run.ended(process.pid, self._dumped_status(process))
+                run.ended(process.pid, -(run.workspace.dumped_signal(process.pid) or 0))
 
     def _is_unreported(self, process: Process) -> bool:
         session = process.session
@@ -46,13 +39,6 @@ class Patrol:
         if process.worker:
             return session.finished or session.doomed
         return process is session.in_place or session.doomed
-
-    def _dumped_status(self, process: Process) -> int:
-        import signal
-
-        banner = self._run.workspace.text(process.pid, "dump").removeprefix("Fatal Python error: ")
-        name = next((name for text, name in _BANNERS.items() if banner.startswith(text)), None)
-        return -int(getattr(signal, name)) if name else 0
 
     def _find_hung(self, timeout: float) -> None:
         now, since = monotonic(), {}

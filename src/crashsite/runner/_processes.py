@@ -33,6 +33,7 @@ class Process:
         self.echoes: set[int] = set()
         """How its descendants crashed. Wrappers pass a status on by dying alike."""
         self.evidence: Evidence | None = None
+        self.fatal_status: int | None = None
         self.test_place: Position | None = None
         """For a child of a test: where the tests were when it was last seen alive."""
         self.crash: dict[str, Any] | None = None

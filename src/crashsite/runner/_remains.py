@@ -14,6 +14,7 @@ from crashsite.runner._workspace import Workspace
 _SILENT = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGKILL", "SIGTERM")
 """Nothing announces these, so any message before one is about something else."""
 _FINALIZING = re.compile(r"Py_Finalize(?:Ex)?|_Py_Finalize|exit|__run_exit_handlers|LdrShutdown\w+")
+_ACCESS_VIOLATION = 0xC0000005
 _OUTPUT_LINES = 20
 
 
@@ -40,8 +41,10 @@ def complete(
     if process.expired:
         evidence.stated_kind, evidence.timeout = "timeout", process.expired
         evidence.signal = evidence.signal_code = evidence.exit_code = None
-    elif final not in _SILENT:
-        evidence.message = last_words(stderr) or evidence.message
+    elif final not in _SILENT and status != _ACCESS_VIOLATION:
+        # Where the exception was read from memory, no handler has had its say.
+        words = None if evidence.stated_kind == "cpp-exception" and evidence.message else stderr
+        evidence.message = last_words(words or "") or evidence.message
         by_python = evidence.python_stack and any(
             (frame.function or "").startswith("os_abort") for frame in evidence.native_stack
         )

@@ -10,9 +10,8 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from crashsite.agent import position, protocol
-from crashsite.capture import Loop, open_watcher
+from crashsite.capture import Loop, family, is_running, open_watcher
 from crashsite.runner._console import Console
-from crashsite.runner._family import family, is_running
 from crashsite.runner._options import Options
 from crashsite.runner._processes import Process, Processes
 from crashsite.runner._session import Session
@@ -39,7 +38,9 @@ class Run:
         self.options, self.workspace, self._out = options, workspace, out
         self.loop = Loop(self._own_fault)
         self.console = Console()
-        self.watcher = open_watcher(self.loop, self, trace=options.trace)
+        self.marker = workspace.boot
+        dumps = out if options.dump else None
+        self.watcher = open_watcher(self.loop, self, trace=options.trace, dumps=dumps)
         self.processes = Processes()
         self.sessions: dict[int, Session] = {}
         self.notes: list[str] = []
@@ -88,8 +89,8 @@ class Run:
     def born(self, pid: int, parent: int) -> None:
         self.processes[pid].parent = self.processes.get(parent)
 
-    def agent_path(self, pid: int) -> str | None:
-        return None if self.processes[pid].owner() else self.workspace.boot
+    def needs_agent(self, pid: int) -> bool:
+        return self.processes[pid].owner() is None
 
     def is_crash(self, pid: int, status: int, *, own: bool) -> bool:
         process = self.processes.get(pid)
@@ -122,11 +123,10 @@ class Run:
 
     def dying(self, pid: int, status: int, evidence: Evidence) -> None:
         process = self.processes[pid]
-        process.evidence = evidence
+        process.evidence, process.fatal_status = evidence, status
         self.locate(process)
         if process.session and process is process.session.in_place and not process.session.finished:
-            self.watcher.hold(pid)
-            self.loop.when(lambda: not is_running(pid), lambda: self.ended(pid, status), 10)
+            self.watcher.hold(pid, status)
 
     def locate(self, process: Process) -> None:
         """Note which test a child is running under."""
@@ -149,13 +149,16 @@ class Run:
         known = process.session or process.interpreter
         place = self.workspace.position(process.pid) if known else None
         starved = -status in _KILL and self.watcher.ran_out_of_memory()
-        if self._is_crash(process, status, own=process.evidence is not None or starved):
+        # On Windows, faulthandler ends a process with status 3 whatever it died of.
+        dumped = self.workspace.dumped_signal(process.pid) if known and status == 3 else None
+        cause = process.fatal_status or -(dumped or 0) or status
+        if self._is_crash(process, cause, own=process.evidence is not None or starved):
             self.crashed |= process.role() != "child"
             for ancestor in process.ancestors():
                 ancestor.echoes.add(status)
             # Should the diagnosis fail, the test must fail all the same.
             process.crash = _undiagnosed(place, status)
-            self.loop.call(lambda: self.ledger.add_death(process, status, place, starved))
+            self.loop.call(lambda: self.ledger.add_death(process, cause, place, starved))
             if process.session:
                 process.session.remember(process.crash)
         process.settled = True

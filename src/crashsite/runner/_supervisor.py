@@ -7,7 +7,6 @@ from functools import partial
 from time import monotonic
 
 from crashsite.errors import UserError
-from crashsite.runner._family import kill_family
 from crashsite.runner._options import Options
 from crashsite.runner._output import prepare_output
 from crashsite.runner._patrol import Patrol
@@ -28,6 +27,8 @@ def supervise(options: Options) -> int:
 
     It takes over this process's signals and children, so call it in a process of its own.
     """
+    if options.dump and os.name != "nt":
+        raise UserError("--dump is for Windows. Here, `ulimit -c unlimited` leaves a core file.")
     out = prepare_output(options.out)
     try:
         workspace = Workspace()
@@ -59,9 +60,7 @@ class _Supervisor:
         run.loop.call(self._patrol.find_dead)
         for session in list(run.sessions.values()):
             session.dismiss_helpers()
-        run.loop.call(run.watcher.close)
-        if interrupted:
-            kill_family(run.workspace.boot)
+        run.loop.call(partial(run.watcher.close, kill=interrupted))
         run.console.close()
 
         status = run.status if run.status >= 0 else 128 - run.status

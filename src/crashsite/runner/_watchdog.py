@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
-from crashsite.runner._family import kill_family
+from crashsite.capture import kill_family
 from crashsite.runner._workspace import Workspace
 
 _ONE_EVENT = 0.5

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import tempfile
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,13 @@ _PREFIX = "crashsite-"
 _LONGEST_FOLDER = 70
 """The path of a Unix socket holds about 100 bytes."""
 _TAIL = 1 << 18
+_BANNERS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
 
 
 class Workspace:
@@ -49,6 +57,12 @@ class Workspace:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
             return file.read().decode(errors="replace")
         return ""
+
+    def dumped_signal(self, pid: int) -> signal.Signals | None:
+        """What faulthandler says that the process died of."""
+        banner = self.text(pid, "dump").rpartition("Fatal Python error: ")[2]
+        names = (name for text, name in _BANNERS.items() if banner.startswith(text))
+        return getattr(signal, next(names, ""), None)
 
     def captured(self, pid: int, fd: int) -> str:
         names = (protocol.capture_name(fd, fixture=fixture) for fixture in (False, True))

@@ -57,10 +57,12 @@ class Tracer(Watcher):
     def expire(self, pid: int) -> None:
         self.signal(pid, signal.SIGKILL if self.watches(pid) else signal.SIGABRT)
 
-    def hold(self, pid: int) -> None:
+    def hold(self, pid: int, status: int) -> None:
         # A zombie holds no port or lock, and its parent hears of it only after its tracer has.
-        if self.watches(pid):
-            self._held.add(pid)
+        self._held.add(pid)
+        self._loop.when(
+            lambda: not _proc.is_running(pid), lambda: self._listener.ended(pid, status), 10
+        )
 
     def release(self, pid: int) -> None:
         self._held.discard(pid)
@@ -72,9 +74,10 @@ class Tracer(Watcher):
 
             _evidence.warm_up()
 
-    def close(self) -> None:
+    def close(self, *, kill: bool) -> None:
         for _ in range(3):  # One may start another as we let it go.
             self._detach(list(self._process_of))
+        super().close(kill=kill)
 
     def _reap(self) -> None:
         for _ in range(_BATCH):
@@ -144,9 +147,9 @@ class Tracer(Watcher):
             status = _execs.execute_again(pid)
             self._let_go(pid, _ptrace.STOP << 16 | 0x7F if status is None else status)
             return
-        if (folder := self._listener.agent_path(pid)) and _execs.is_python(pid):
+        if self._listener.needs_agent(pid) and _execs.is_python(pid):
             with suppress(OSError):
-                _execs.put_on_pythonpath(pid, folder)
+                _execs.put_on_pythonpath(pid, self._listener.marker)
         if _execs.needs_ptrace(pid):
             named = _execs.numbers_in_arguments(pid) & self._process_of.keys()
             for target in {self._process_of[tid] for tid in named} - {pid}:

@@ -12,7 +12,7 @@ def family(boot: str) -> dict[int, dict[str, str]]:
     parents: dict[int, int] = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            if os.name == "nt" or process.status() != psutil.STATUS_ZOMBIE:
                 parents[process.pid] = process.ppid()
                 environs[process.pid] = process.environ()
     found = {pid for pid, environ in environs.items() if boot in environ.get("PYTHONPATH", "")}
@@ -25,6 +25,8 @@ def family(boot: str) -> dict[int, dict[str, str]]:
 def is_running(pid: int) -> bool:
     import psutil
 
+    if os.name == "nt":
+        return psutil.pid_exists(pid)
     with suppress(psutil.Error):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False

@@ -1,0 +1,224 @@
+"""Debug the command's process tree, and look at a process only as it dies.
+
+An exception is a crash only if the process dies of it. faulthandler turns some of them, and
+`abort`, into a plain exit with status 3, so we also stop where a process aborts or exits.
+Windows ties a debugger to one thread; the listener is always called in the loop's.
+"""
+
+import ctypes
+import platform
+import queue
+import re
+import struct
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from crashsite.capture._loop import Loop
+from crashsite.capture._watcher import Listener, Watcher
+from crashsite.capture.windows import _api, _launch, _wine
+from crashsite.capture.windows._api import Context, Record, kernel32
+from crashsite.capture.windows._debuggee import Debuggee, Fault, export
+
+T = TypeVar("T")
+
+_DEBUG_PROCESS = 1
+_POLL_MS = 20
+_TIMED_OUT = 0x102
+_PYTHON = re.compile(r"(?i)pythonw?[\d.]*t?(?:_d)?\.exe")
+_C_RUNTIMES = re.compile(r"(?i)ucrtbased?\.dll|msvcrt\.dll|msvcr\d+\.dll")
+_RETURN_FALSE = bytes.fromhex("31c0c3")
+
+
+class Debugger(Watcher):
+    def __init__(self, loop: Loop, listener: Listener, *, trace: bool, dumps: str | None) -> None:
+        super().__init__(loop, listener)
+        self.traced = trace and platform.machine() == "AMD64"
+        if trace and not self.traced:
+            self.refusal = f"{platform.machine()} is not supported"
+        self._dumps = dumps
+        self._job = _launch.Job()
+        self._root = 0
+        self._processes: dict[int, Debuggee] = {}
+        self._held: dict[int, int | None] = {}
+        """The thread whose exit event is not yet continued, by process."""
+        self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._debug, daemon=True)
+        self._closing = self._detached = False
+
+    def start(
+        self, command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int]
+    ) -> int:
+        line = _launch.command_line(command)
+        if not self.traced:
+            return super().start(line, environ, streams)
+        started: Future[int] = Future()
+
+        def launch() -> None:
+            try:
+                # A debugger's child gets the debug heap, under which memory bugs act otherwise.
+                env = {**environ, "_NO_DEBUG_HEAP": "1"}
+                pipes: dict[str, Any] = {"stdout": streams.get(1), "stderr": streams.get(2)}
+                self._root = subprocess.Popen(
+                    line, env=env, close_fds=False, creationflags=_DEBUG_PROCESS, **pipes
+                ).pid
+                started.set_result(self._root)
+            except OSError as error:
+                started.set_exception(error)
+
+        self._chores.put(launch)
+        self._thread.start()
+        return started.result()
+
+    def watches(self, pid: int) -> bool:
+        return self.traced
+
+    def expire(self, pid: int) -> None:
+        if self.traced:
+            self._chores.put(partial(self._end_hang, pid))
+        else:
+            self.kill(pid)
+
+    def hold(self, pid: int, status: int) -> None:
+        # A held process keeps its files and ports, so only do it for a parent that would go on.
+        process, root = self._processes.get(pid), self._processes.get(self._root)
+        redirected = process and root and process.parent() == root.pid and _is_python(root)
+        if process and pid != self._root and not redirected:
+            self._held[pid] = None
+
+    def release(self, pid: int) -> None:
+        def go_on() -> None:
+            if (tid := self._held.pop(pid, None)) is not None:
+                kernel32.ContinueDebugEvent(pid, tid, _api.CONTINUE)
+
+        self._chores.put(go_on)
+
+    def warm_up(self) -> None:
+        if self.traced:
+            import crashsite.capture.windows._evidence  # noqa: F401
+
+    def close(self, *, kill: bool) -> None:
+        if kill:
+            return  # The job does it as we exit.
+        self._job.spare_the_rest()
+        if self.traced:
+            self._closing = True
+            self._loop.run_until(lambda: self._detached)
+
+    def _tell(self, call: Callable[[], T]) -> T | None:
+        answers: queue.SimpleQueue[T | None] = queue.SimpleQueue()
+        self._loop.post(lambda: answers.put(call()))
+        self._loop.post(lambda: answers.put(None))  # Should the call fail.
+        return answers.get()
+
+    def _debug(self) -> None:
+        event = ctypes.create_string_buffer(176)
+        while True:
+            while not self._chores.empty():
+                self._loop.call(self._chores.get())
+            if kernel32.WaitForDebugEvent(event, 0 if self._closing else _POLL_MS):
+                kind, pid, tid = struct.unpack_from("III", event)
+                self._answer = _api.NOT_HANDLED if kind == _api.EXCEPTION else _api.CONTINUE
+                self._loop.call(partial(self._handle, kind, pid, tid, event.raw[16:]))
+                if kind == _api.EXIT_PROCESS and pid in self._held:
+                    self._held[pid] = tid
+                else:
+                    kernel32.ContinueDebugEvent(pid, tid, self._answer)
+            elif self._closing or not self._root:
+                break
+        for process in self._processes.values():
+            process.remove_traps()
+            kernel32.DebugActiveProcessStop(process.pid)
+        self._detached = True
+        self._loop.post(lambda: None)
+
+    def _handle(self, kind: int, pid: int, tid: int, data: bytes) -> None:
+        words = struct.unpack_from("4Q", data)
+        if kind == _api.CREATE_PROCESS:
+            process = self._processes[pid] = Debuggee(pid, words[1])
+            process.threads[tid] = words[2]
+            process.add_module(words[0], words[3])
+            self._tell(partial(self._listener.born, pid, process.parent()))
+            return
+        process = self._processes[pid]
+        if kind == _api.EXCEPTION:
+            self._exception(process, tid, Record.parse(data), first=bool(data[152]))
+        elif kind == _api.CREATE_THREAD:
+            process.threads[tid] = words[0]
+        elif kind == _api.EXIT_THREAD:
+            process.threads.pop(tid, None)
+            process.faults.pop(tid, None)
+        elif kind == _api.LOAD_DLL:
+            module = process.add_module(words[0], words[1])
+            runtime = process.is_64_bit and _C_RUNTIMES.fullmatch(module.name)
+            if runtime and (abort := export(module, "abort")):
+                process.trap(abort, lambda t, at: process.faults[t].append(Fault(None, at)))
+        elif kind == _api.UNLOAD_DLL:
+            process.remove_module(words[0])
+        elif kind == _api.EXIT_PROCESS:
+            del self._processes[pid]
+            self._tell(partial(self._listener.ended, pid, words[0] & 0xFFFFFFFF))
+
+    def _exception(self, process: Debuggee, tid: int, record: Record, *, first: bool) -> None:
+        code = record.code
+        if code == _api.INVALID_HANDLE or (
+            code == _api.BREAKPOINT and process.spring(tid, record.address)
+        ):
+            self._answer = _api.CONTINUE  # Neither would happen without a debugger.
+        elif code == _api.BREAKPOINT and not process.started:
+            self._answer, process.started = _api.CONTINUE, True
+            if process.is_64_bit:
+                self._prepare(process, tid)
+        elif code == _api.WOW64_BREAKPOINT and first:
+            self._answer = _api.CONTINUE
+        elif not first or _wine.gets_no_second_chance(process, code):
+            try:
+                self._examine(process, tid, code, Fault(record, process.context(tid)))
+            finally:
+                kernel32.TerminateProcess(process.handle, code)
+                self._answer = _api.CONTINUE
+        elif code >> 28 == 0xC and process.is_64_bit:
+            process.faults[tid].append(Fault(record, process.context(tid)))
+
+    def _prepare(self, process: Debuggee, tid: int) -> None:
+        _wine.prepare(process)
+        if asked := export(process.module_named("kernelbase.dll"), "IsDebuggerPresent"):
+            process.write(asked, _RETURN_FALSE)
+        if leave := export(process.module_named("ntdll.dll"), "RtlExitUserProcess"):
+            process.trap(leave, partial(self._exiting, process))
+        if _is_python(process) and self._tell(partial(self._listener.needs_agent, process.pid)):
+            _launch.put_on_pythonpath(process, tid, self._listener.marker)
+
+    def _exiting(self, process: Debuggee, tid: int, context: Context) -> None:
+        process.exiting = True
+        self._examine(process, tid, context[_api.RCX] & 0xFFFFFFFF, None)
+
+    def _end_hang(self, pid: int) -> None:
+        if process := self._processes.get(pid):
+            for handle in process.threads.values():
+                kernel32.SuspendThread(handle)
+            try:
+                self._examine(process, None, _TIMED_OUT, None)
+            finally:
+                kernel32.TerminateProcess(process.handle, _TIMED_OUT)
+
+    def _examine(self, process: Debuggee, tid: int | None, code: int, last: Fault | None) -> None:
+        from crashsite.capture.windows._death import first_fault
+
+        if process.examined or not process.is_64_bit:
+            return
+        fault = first_fault(process, tid, last) if tid else None
+        status = (fault.record.code if fault.record else _api.FAIL_FAST) if fault else code
+        if self._tell(partial(self._listener.is_crash, process.pid, status, own=True)):
+            from crashsite.capture.windows._evidence import examine
+
+            process.examined = True
+            evidence = examine(process, tid, code, fault, self._dumps)
+            self._tell(partial(self._listener.dying, process.pid, status, evidence))
+
+
+def _is_python(process: Debuggee) -> bool:
+    return bool(_PYTHON.fullmatch(next(iter(process.modules.values())).name))

@@ -1,0 +1,51 @@
+"""A project on Windows CPython: under Wine, or on Windows itself."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import wine
+from live import FLAGS, SOURCE, TOOLS, Project, built
+
+NATIVE = os.name == "nt"
+COMPILER = "g++" if NATIVE else "x86_64-w64-mingw32-g++-posix"
+
+
+def windows_path(path):
+    return str(path) if NATIVE else "Z:" + str(path).replace("/", "\\")
+
+
+class WindowsProject(Project):
+    emulator = () if NATIVE else ("wine",)
+
+    def __init__(self, folder, version="3.12"):
+        self.home = Path(sys.base_prefix) if NATIVE else TOOLS / f"windows{version}"
+        python = sys.executable if NATIVE else windows_path(self.home / "python.exe")
+        super().__init__(folder, python)
+        self.crashsite = [self.python, "-m", "crashsite"]
+
+    def environ(self):
+        if NATIVE:
+            return os.environ
+        return wine.ENVIRON | {
+            "WINEDLLOVERRIDES": wine.WITH_MICROSOFT_RUNTIME,
+            "WINEPATH": windows_path(self.home / "Library/bin"),
+        }
+
+    def faults(self):
+        (dll,) = self.home.glob("python3[0-9]*.dll")
+        # MinGW links to msvcrt.dll, whose abort Python's faulthandler does not see.
+        specs = TOOLS / "built/ucrt.specs"
+        if not specs.exists():
+            specs.parent.mkdir(parents=True, exist_ok=True)
+            text = subprocess.check_output([COMPILER, "-dumpspecs"], text=True)
+            partial = specs.with_suffix(f".{os.getpid()}")
+            partial.write_text(text.replace("-lmsvcrt", "-lucrt"))
+            partial.replace(specs)
+        flags = [*FLAGS, "-gdwarf-4", "-static", "-D_UCRT", "-DMS_WIN64", f"-specs={specs}"]
+        flags += ["-DPy_GIL_DISABLED"] * dll.stem.endswith("t")
+        if not NATIVE:  # Debian's libwinpthread asks for msvcrt's name.
+            flags.append("-Wl,-u,__intrinsic_setjmpex,--defsym,_setjmp=__intrinsic_setjmpex")
+        command = [COMPILER, *flags, f"-I{self.home / 'include'}", str(SOURCE), str(dll), "-o"]
+        return built("faults.pyd", SOURCE, command)

@@ -1,0 +1,17 @@
+"""Windows CPython under Wine, as scripts/toolbox.py installs it."""
+
+import os
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+
+_ABSENT = "mscoree,mshtml,wbemprox,winemenubuilder.exe,winedbg.exe="
+ENVIRON = {
+    **os.environ,
+    "WINEPREFIX": str(TOOLS / "wine"),
+    "WINEDEBUG": "-all",
+    "WINEDLLOVERRIDES": _ABSENT,
+    "LC_ALL": "C.UTF-8",
+}
+# Microsoft's C runtime, which each Python brings. Wine's own aborts in another way.
+WITH_MICROSOFT_RUNTIME = f"{_ABSENT};ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b"

@@ -1,0 +1,111 @@
+"""Each way to die on Windows."""
+
+import subprocess
+
+import pytest
+import scenarios
+from windows import WindowsProject
+
+
+@pytest.mark.parametrize(
+    ("version", "arguments"),
+    [("3.12", ()), ("3.14t", ("-p", "no:faulthandler"))],
+    ids=["3.12", "3.14t"],
+)
+def test_each_death_is_survived_and_named(tmp_path, version, arguments, subtests):
+    project = WindowsProject(tmp_path, version)
+    if arguments:
+        project.add_to_conftest(
+            "import faulthandler\ndef pytest_runtest_call(): faulthandler.disable()"
+        )
+    project.write("test_all.py", scenarios.suite(scenarios.WINDOWS))
+    result = project.pytest(*arguments)
+    scenarios.check_survived(result, scenarios.WINDOWS)
+    for name, death in scenarios.WINDOWS.items():
+        with subtests.test(name):
+            scenarios.check_diagnosis(result, name, death)
+    null = result.crash_in("test_null")
+    assert (null["fault_address"], null["exit_code"]) == (0, 0xC0000005)
+    assert null["python_stack"][0]["line"] == 4
+    assert result.crash_in("test_foreign")["instruction"]["requires"] == ["fma4"]
+    assert "'std::out_of_range'" in result.crash_in("test_msvc")["message"]
+    assert "'std::out_of_range'" in result.crash_in("test_throw")["message"]
+
+
+def test_a_wrapper_script_and_a_destructor_that_throws(project):
+    project.write(
+        "test_pool.py",
+        """
+        import faults
+        def test_before(): pass
+        def test_mempool_id(): faults.destructor()
+        def test_after(): pass
+        """,
+    )
+    project.write(
+        "run_tests.py", "import sys, pytest\nsys.exit(pytest.main(['--junitxml=junit.xml']))"
+    )
+    project.write(
+        "ci.bat", f'@set PYTHONPATH=.\n@"{project.python}" run_tests.py\n@dir /b junit.xml'
+    )
+    result = project.run(["ci.bat"])
+    assert list(result.outcomes.values()) == ["passed", "failed", "passed"]
+    assert "escaped the destructor faults::MemPool::~MemPool" in result.failure("test_mempool_id")
+    assert "the pool is still in use" in result.crash["message"]
+    assert result.stdout.endswith("junit.xml\n")
+    assert result.status != 0
+
+
+def test_a_virtual_environment_with_xdist_workers(project):
+    project.run(
+        [project.python, "-m", "venv", "--without-pip", "--system-site-packages", "v"], None
+    )
+    project.python = "v\\Scripts\\python.exe"
+    deaths = {name: scenarios.WINDOWS[name] for name in ("null", "abort")}
+    project.write("test_all.py", scenarios.suite(deaths))
+    for arguments, role in (((), "main"), (("-p", "xdist", "-n1"), "worker")):
+        result = project.pytest(*arguments)
+        scenarios.check_survived(result, deaths)
+        assert {(c["role"], c["native_module"]) for c in result.crashes} == {(role, "faults.pyd")}
+
+
+def test_a_hang_a_child_and_a_crash_at_unload(project):
+    project.write(
+        "test_more.py",
+        """
+        import subprocess, sys, faults
+        def test_hang(): faults.spin()
+        def test_child():
+            assert subprocess.call([sys.executable, "-c", "import faults; faults.give_up()"])
+        def test_unload(): faults.arm_unload()
+        """,
+    )
+    result = project.pytest(options=["--timeout=6"])
+    assert list(result.outcomes.values()) == ["failed", "passed", "passed"]
+    hang, child, unload = result.crashes
+    assert (hang["kind"], hang["native_stack"][0]["function"]) == ("timeout", "faults::spin")
+    assert hang["python_stack"][0]["function"] == "test_hang"
+    assert (child["kind"], child["role"], child["test"][-10:]) == ("abort", "child", "test_child")
+    assert (unload["kind"], unload["phase"]) == ("segfault", "exit")
+    assert unload["native_module"] == "faults.pyd"
+
+
+def test_without_symbols_a_frame_is_a_module_and_an_offset(project):
+    subprocess.run(["strip", "-s", "faults.pyd"], cwd=project.folder, check=True)
+    result = project.run([project.python, "-c", "import faults; faults.write_null()"], ["--dump"])
+    frame = result.crash["native_stack"][0]
+    assert (frame["module"], frame["function"], frame["trusted"]) == ("faults.pyd", None, False)
+    assert f"faults.pyd+{frame['offset']:#x}" in result.stderr
+    (dump,) = project.folder.glob(".crashsite/run/*.dmp")
+    assert dump.read_bytes().startswith(b"MDMP")
+    assert result.crash["minidump"].endswith(dump.name)
+
+
+def test_without_the_debugger_the_run_still_survives(project):
+    deaths = {name: scenarios.WINDOWS[name] for name in ("null", "assert")}
+    project.write("test_all.py", scenarios.suite(deaths))
+    result = project.pytest(options=["--no-trace"])
+    scenarios.check_survived(result, deaths)
+    for name, death in deaths.items():
+        scenarios.check_diagnosis(result, name, death._replace(function=None))
+    assert not list(project.folder.glob(".crashsite/run/*.dmp"))
