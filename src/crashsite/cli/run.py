@@ -21,6 +21,7 @@ import click
 )
 @click.option("--no-trace", is_flag=True, help="Attach no debugger: Python stacks only.")
 @click.option("--dump", is_flag=True, help="Windows: write a minidump, which may hold secrets.")
+@click.option("--no-store", is_flag=True, hidden=True, help="Add no crash to the store.")
 @click.option("-v", "--verbose", is_flag=True, help="Show whole stacks.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -28,13 +29,15 @@ def command(
     timeout: float | None,
     no_trace: bool,
     dump: bool,
+    no_store: bool,
     verbose: bool,
     words: tuple[str, ...],
 ) -> None:
     """Run a command, survive its crashes and say why each happened."""
     from crashsite.runner import Options, supervise
 
-    status = supervise(Options(list(words), out, timeout, not no_trace, verbose, dump))
+    options = Options(list(words), out, timeout, not no_trace, verbose, dump, store=not no_store)
+    status = supervise(options)
     with suppress(OSError, AttributeError):
         sys.stderr.flush()
     if status < 0:

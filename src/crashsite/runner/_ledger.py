@@ -125,9 +125,15 @@ class Ledger:
         if self._crashes and self._run.watcher.refusal:
             self._run.note(f"There are no native stacks ({self._run.watcher.refusal}).")
         findings = self._save(status)
+        known = []
+        if findings.crashes and self._run.options.store:
+            with suppress(ImportError):  # Python can be built without sqlite3.
+                from crashsite.store import remember_run
+
+                known = remember_run(findings, self._knowledge)
         text = render.summary(
             findings.crashes,
-            findings.notes,
+            findings.notes + known,
             verbose=self._run.options.verbose,
             knowledge=self._knowledge,
         )

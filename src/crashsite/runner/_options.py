@@ -10,3 +10,5 @@ class Options(NamedTuple):
     trace: bool = True
     verbose: bool = False
     dump: bool = False
+    store: bool = True
+    """Whether crashes are added to the project's store."""

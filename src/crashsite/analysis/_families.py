@@ -1,0 +1,81 @@
+"""Groups that may be one bug, and why."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from crashsite.analysis.history import History, Hit
+
+Link = tuple[list[str], str]
+"""Groups, and the reason that they are related."""
+
+_MEMORY = ("segfault", "bus-error", "heap-corruption")
+_NOT_A_FAULT = ("exception", "timeout", "killed", "abnormal-exit")
+_TELLING = ("os", "python", "gpu", "cuda", "matrix", "driver")
+
+
+def links(history: History, groups: dict[str, list[Hit]]) -> Iterator[Link]:
+    shared: defaultdict[str, list[str]] = defaultdict(list)
+    for group, hits in groups.items():
+        first = hits[0]
+        # Only what is typical of a group counts: by its odd cases, it would touch all others.
+        place = _typical(hit.python_key for hit in hits)
+        if first.kind in _NOT_A_FAULT:
+            continue
+        if place:
+            shared[f"they crash under {place.partition(': ')[2]}"].append(group)
+        if first.strength == "strong":
+            shared[f"they crash in {first.signature.partition(': ')[2]}"].append(group)
+        if test := _typical(hit.test and hit.test.partition("[")[0] for hit in hits):
+            shared[f"they crash in the test {test}"].append(group)
+    yield from ((members, reason) for reason, members in shared.items() if len(members) > 1)
+    yield from _heap_damage(history, groups)
+
+
+def _typical(values: Iterable[str | None]) -> str | None:
+    counts = Counter(values)
+    value, times = counts.most_common(1)[0]
+    return value if times * 2 > counts.total() else None
+
+
+def _heap_damage(history: History, groups: dict[str, list[Hit]]) -> Iterator[Link]:
+    """A damaged heap fails anywhere, and sometimes as a bad access."""
+    if not any(hits[0].kind == "heap-corruption" for hits in groups.values()):
+        return
+    systems: defaultdict[frozenset[str], dict[str, set[tuple[str, str]]]] = defaultdict(dict)
+    for group, hits in groups.items():
+        if hits[0].kind in _MEMORY:
+            jobs = {int(history.setup[hit.job]): hit.job for hit in hits}.values()
+            each = [history.traits(job) for job in jobs]
+            system = frozenset(value for traits in each for name, value in traits if name == "os")
+            systems[system][group] = set.intersection(*each)
+    for common in systems.values():
+        heaps = [group for group in common if groups[group][0].kind == "heap-corruption"]
+        names = {history.name[hit.job] for group in heaps for hit in groups[group]} - {0}
+        # A fault with a native frame to blame has a likelier cause, unless it keeps to those jobs.
+        members = [
+            group
+            for group in common
+            if groups[group][0].strength != "strong"
+            or all(history.name[hit.job] in names for hit in groups[group])
+        ]
+        if heaps and len(members) > 1:
+            traits = set.intersection(*(common[group] for group in members))
+            telling = [f"{n} {v}" for name in _TELLING for n, v in sorted(traits) if n == name]
+            if telling or any(name == "job" for name, _ in traits):
+                where = ", ".join(telling) or "the same job"
+                yield members, f"heap corruption and memory faults in one environment ({where})"
+
+
+def joined(found: Iterable[Link]) -> list[tuple[set[str], list[str]]]:
+    """The connected groups, with the reasons that connect them."""
+    family: dict[str, tuple[set[str], list[str]]] = {}
+    for members, reason in found:
+        parts = [family.setdefault(group, ({group}, [])) for group in members]
+        whole = max(parts, key=lambda part: len(part[0]))
+        if others := {id(part): part for part in parts if part is not whole}:
+            for groups, reasons in others.values():
+                whole[0].update(groups)
+                whole[1].extend(reasons)
+                family.update(dict.fromkeys(groups, whole))
+            whole[1].append(reason)
+    return list({id(whole): whole for whole in family.values()}.values())

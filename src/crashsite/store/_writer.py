@@ -1,0 +1,109 @@
+"""Readings into rows. What many jobs share is stored once, and referred to by number."""
+
+import hashlib
+import re
+import sqlite3
+import struct
+import zlib
+from functools import lru_cache
+
+import msgspec
+
+from crashsite.model import Crash, Reading
+
+_FILE_END = 9
+"""Tests are told apart by their function and by this much of their file's name."""
+
+
+def test_key(test: str) -> tuple[str, str]:
+    """The function and the file's end; either is empty where `test` does not give it."""
+    path, _, names = test.partition("[")[0].partition("::")
+    if not path.endswith(".py"):
+        return (names or path).rpartition("::")[2], ""
+    return names.rpartition("::")[2], re.split(r"[\\/\s]", path[-_FILE_END:])[-1]
+
+
+def diagnosis(crash: Crash) -> tuple[object, ...]:
+    """The columns that a new diagnosis changes."""
+    return crash.group, crash.kind, crash.signature, crash.strength, crash.python_key
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+class Writer:
+    """Its numbers hold only while its transactions commit, so it is dropped when one fails."""
+
+    def __init__(self, db: sqlite3.Connection, rules: str) -> None:
+        self._db, self._rules = db, rules
+        self._word = lru_cache(1 << 14)(self._new_word)
+        self._setup = lru_cache(1 << 10)(self._new_setup)
+        self._suite = lru_cache(32)(self._new_suite)
+        self._test = lru_cache(1 << 17)(self._new_test)
+
+    def add(self, reading: Reading) -> None:
+        db, job = self._db, reading.job
+        old = db.execute("SELECT id, missing FROM jobs WHERE key = ?", [job.key]).fetchone()
+        if old and reading.missing and not reading.crashes:
+            has_crash = db.execute("SELECT 1 FROM crashes WHERE job = ?", old[:1]).fetchone()
+            if old[1] is None or has_crash:  # What was read once outlives its log.
+                db.execute("UPDATE jobs SET stamp = ? WHERE id = ?", [reading.stamp, old[0]])
+                return
+        if old or reading.replaces:
+            db.execute("DELETE FROM jobs WHERE key IN (?, ?)", [job.key, reading.replaces])
+        name = next((value for name, value in reading.traits if name == "job"), None)
+        line = f"{job.project} {job.branch}" if job.on_branch and job.commit else None
+        row = (
+            self._setup(tuple(trait for trait in reading.traits if trait[0] != "runner")),
+            self._suite(reading.tests),
+            self._word("runner", next((v for n, v in reading.traits if n == "runner"), None)),
+            self._word("job", name),
+            self._word("purpose", reading.purpose),
+            self._word("line", line),
+            self._word("commit", line and job.commit),
+            *(job.created, job.started, reading.counted, reading.missing, reading.stamp, job.key),
+        )
+        number = db.execute(f"INSERT INTO jobs VALUES (NULL{', ?' * len(row)})", row).lastrowid
+        db.execute("INSERT INTO details VALUES (?, ?)", [number, msgspec.json.encode(job)])
+        for crash in reading.crashes:
+            columns = (
+                *(number, *diagnosis(crash), crash.test),
+                2 * bool(crash.native_stack) + bool(crash.python_stack),
+                None if reading.abridged else self._rules,
+                self._shared("environments", msgspec.json.encode(reading.environment)),
+            )
+            added = db.execute(f"INSERT INTO crashes VALUES (NULL{', ?' * len(columns)})", columns)
+            db.execute(
+                "INSERT INTO evidence VALUES (?, ?)", [added.lastrowid, msgspec.json.encode(crash)]
+            )
+
+    def _number(self, table: str, where: str, key: tuple[object, ...], *rest: object) -> int:
+        found = self._db.execute(f"SELECT id FROM {table} WHERE {where}", key).fetchone()
+        if found:
+            return int(found[0])
+        added = self._db.execute(f"INSERT INTO {table} VALUES (NULL, ?, ?)", key + rest)
+        return added.lastrowid or 0
+
+    def _shared(self, table: str, data: bytes) -> int:
+        return self._number(table, "digest = ?", (_digest(data),), data)
+
+    def _new_word(self, name: str, value: str | None) -> int:
+        return self._number("words", "name = ? AND value = ?", (name, value)) if value else 0
+
+    def _new_setup(self, traits: tuple[tuple[str, str], ...]) -> int:
+        words = sorted({self._word(*trait) for trait in traits} - {0})
+        return self._shared("setups", struct.pack(f"<{len(words)}q", *words))
+
+    def _new_test(self, test: bytes) -> int:
+        if test == b"?":
+            return 0
+        key = test_key(test.decode(errors="replace"))
+        return self._number("tests", "function = ? AND file = ?", key)
+
+    def _new_suite(self, tests: bytes) -> int:
+        numbers = list(map(self._test, tests.splitlines()))
+        bits = bytearray(max(numbers, default=0) // 8 + 1)
+        for number in numbers:
+            bits[number >> 3] |= 1 << (number & 7)
+        return self._shared("suites", zlib.compress(bits))

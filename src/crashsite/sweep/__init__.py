@@ -1,0 +1,1 @@
+"""Fetch the logs of many jobs, and record what each shows."""
