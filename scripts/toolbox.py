@@ -20,6 +20,7 @@ PYTHONS = {
     "3.12": (["python=3.12"], ["pytest==8.*", "pytest-xdist"]),
     "3.14t": (["python-freethreading=3.14"], ["pytest==9.*", "pytest-xdist"]),
 }
+PROGRAMS = ["actionlint"]
 WINDOWS_PYTHONS = {"3.12": ["python=3.12"], "3.14t": ["python-freethreading=3.14"]}
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 
@@ -50,6 +51,10 @@ def once(name: str, make: partial) -> None:
     if not (stamp.exists() and stamp.read_text() == repr(make.keywords)):
         make(TOOLS / name)
         stamp.write_text(repr(make.keywords))
+
+
+def programs(folder: Path, specs: list[str]) -> None:
+    asyncio.run(conda(folder, specs))
 
 
 def linux_python(folder: Path, specs: list[str], packages: list[str]) -> None:
@@ -94,4 +99,5 @@ if __name__ == "__main__":
     for name, specs in WINDOWS_PYTHONS.items():
         packages = ["pytest", "pytest-xdist", *DEPENDENCIES]
         once(f"windows{name}", partial(windows_python, name=name, specs=specs, packages=packages))
+    once("programs", partial(programs, specs=PROGRAMS))
     once("wine", partial(wine_prefix))

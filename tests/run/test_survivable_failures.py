@@ -93,6 +93,20 @@ def test_an_exception_in_another_thread_or_process_is_shown_as_the_cause(project
     assert "only available on CPU" in result.crashes[0]["cause"]
 
 
+def test_a_feeder_thread_is_heard_without_capture(project):
+    project.write(
+        "test_h.py",
+        """
+        import multiprocessing
+        def test_feeder():
+            channel = multiprocessing.Queue()
+            channel.put(lambda: 0)
+            channel.get(timeout=1)
+        """,
+    )
+    assert "lambda" in project.pytest("-s").crash["message"]
+
+
 @WORKERS
 def test_crashes_that_follow_one_parameter(project, workers):
     project.write(

@@ -30,7 +30,15 @@ def steady(text):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["-v"], ["-s"], ["--collect-only"], ["-k", "nothing"], ["--no-such-option"], ["-Werror"]],
+    [
+        ["-v"],
+        ["-s"],
+        ["--collect-only"],
+        ["--version"],
+        ["-k", "nothing"],
+        ["--no-such-option"],
+        ["-Werror"],
+    ],
 )
 def test_same_output_and_status(each_way, arguments):
     each_way.write(

@@ -143,7 +143,7 @@ class Project:
 
     def finish(self, process, stdin=b""):
         try:
-            streams = process.communicate(stdin, timeout=200)
+            streams = process.communicate(stdin, timeout=150)
         finally:
             process.kill()
         text = [(data or b"").decode(errors="replace").replace("\r\n", "\n") for data in streams]

@@ -12,7 +12,7 @@ def test_what_is_no_crash(project):
         import ctypes, subprocess, sys, faults, pytest
         def test_handled(): faults.handled(); faults.caught()
         def test_caught_by_ctypes():
-            with pytest.raises(OSError): ctypes.string_at(0, 8)
+            with pytest.raises(OSError): ctypes.string_at(8)
         def test_bad_handle(): faults.bad_handle()
         def test_no_debugger(): faults.break_if_debugged()
         def test_debug_output(): ctypes.windll.kernel32.OutputDebugStringW("hello")

@@ -52,6 +52,7 @@ def test_a_wrapper_script_and_a_destructor_that_throws(project):
     assert list(result.outcomes.values()) == ["passed", "failed", "passed"]
     assert "escaped the destructor faults::MemPool::~MemPool" in result.failure("test_mempool_id")
     assert "the pool is still in use" in result.crash["message"]
+    assert result.crash["signature"].startswith("cpp-exception: faults!faults::")
     assert result.stdout.endswith("junit.xml\n")
     assert result.status != 0
 

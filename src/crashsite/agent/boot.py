@@ -19,6 +19,8 @@ inherited_files: set[tuple[int, int]] = set()
 """Files that are not the program's own, such as its standard streams, by device and inode."""
 forking_ourselves = False
 in_pytest = False
+thread_errors: list[str] = []
+"""The tracebacks of other threads during the current test."""
 
 _dump: int | None = None
 
@@ -34,11 +36,20 @@ def start(settings: dict[str, Any]) -> None:
     if not faulthandler.is_enabled():
         dump_to_file()
     _announce(interpreter=interpreter.describe(), argv=getattr(sys, "orig_argv", [])[:3])
+    if not settings["fork"] and _is_first_pytest():
+        from . import spawning
+
+        spawning.keep_command()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
-    sys.meta_path.insert(
-        0, _AfterImport({"_pytest.config": _pytest, "unittest.result": _unittest, "tox": _tox})
-    )
+    sys.meta_path.insert(0, _AfterImport(_PATCHES))
+
+
+def _is_first_pytest() -> bool:
+    words = getattr(sys, "orig_argv", [])
+    program = words[len(words) - len(sys.argv)] if len(words) > len(sys.argv) else ""
+    named = os.path.basename(program).lower() in ("pytest", "pytest.exe", "py.test")
+    return named and sys.argv[0] != "-c" and not any(x in os.environ for x in protocol.VARIABLES)
 
 
 def own(fd: int) -> None:
@@ -84,7 +95,7 @@ def _after_fork() -> None:
 class _AfterImport:
     """Calls a function on a module as soon as that has been executed."""
 
-    def __init__(self, patches: dict[str, Callable[[ModuleType], None]]) -> None:
+    def __init__(self, patches: dict[str, Callable[[Any], None]]) -> None:
         self._patches = patches
         for name in [name for name in patches if name in sys.modules]:
             patches.pop(name)(sys.modules[name])
@@ -132,3 +143,25 @@ def _tox(module: ModuleType) -> None:
     from . import plain
 
     plain.pass_through_launcher()
+
+
+def _queues(module: Any) -> None:
+    """A queue's feeder thread prints its exception itself, perhaps where nothing captures it."""
+    original = module.Queue._on_queue_feeder_error
+
+    def _on_queue_feeder_error(error: Exception, item: object) -> None:
+        import traceback
+
+        if in_pytest:
+            thread_errors.append(traceback.format_exc())
+        original(error, item)
+
+    module.Queue._on_queue_feeder_error = staticmethod(_on_queue_feeder_error)
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "_pytest.config": _pytest,
+    "multiprocessing.queues": _queues,
+    "tox": _tox,
+    "unittest.result": _unittest,
+}

@@ -20,7 +20,10 @@ def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict
     """Stands in for pytest's `_prepareconfig`."""
     ours: list[Any] = []
     if not boot.in_pytest and protocol.OWNER not in os.environ:
-        ours = _plugins(sys._getframe(2), args, plugins)
+        try:
+            ours = _plugins(sys._getframe(2), args, plugins)
+        except Exception as error:
+            link.ask("give_up", reason=repr(error))
     if not ours:
         return original(args, plugins, **options)
     watch: Watch = ours[0]

@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from . import forking, link
+from . import boot, forking, link
 
 _OUTPUT_LIMIT = 1 << 18
 
@@ -24,7 +24,6 @@ class Failures:
         self._sticky: re.Pattern[str] | None = None
         self._gpu_fault: dict[str, Any] | None = None
         self._passed_any = False
-        self._thread_errors: list[str] = []
         # Below `threading.excepthook`, which pytest and tests both replace.
         self._make_hook = threading._make_invoke_excepthook  # type: ignore[attr-defined]
         threading._make_invoke_excepthook = self._noting_hook  # type: ignore[attr-defined]
@@ -36,7 +35,7 @@ class Failures:
         threading._make_invoke_excepthook = self._make_hook  # type: ignore[attr-defined]
 
     def _noting_hook(self) -> Callable[[threading.Thread], None]:
-        invoke, errors, describe = self._make_hook(), self._thread_errors, traceback.format_exc
+        invoke, errors, describe = self._make_hook(), boot.thread_errors, traceback.format_exc
 
         def invoke_excepthook(thread: threading.Thread) -> None:
             with suppress(Exception):
@@ -66,7 +65,7 @@ class Failures:
                 "gpu_fault", message=str(sticky), stack=stack, first=not self._passed_any, **place
             )
         elif report.failed:
-            output = "".join([report.capstderr[-_OUTPUT_LIMIT:], *self._thread_errors[:20]])
+            output = "".join([report.capstderr[-_OUTPUT_LIMIT:], *boot.thread_errors[:20]])
             if "Traceback (most recent call last)" in output:
                 failure = "".join(traceback.format_exception_only(type(error), error)).strip()
                 crash = self._ask("hidden", failure=failure, output=output, **place)
@@ -87,7 +86,7 @@ class Failures:
 
     def spoiled_process(self, item: pytest.Item) -> bool:
         """Called after each test: whether the next one needs a new process."""
-        self._thread_errors.clear()
+        boot.thread_errors.clear()
         if self._gpu_fault and self._gpu_fault["stop"]:
             item.session.shouldstop = self._gpu_fault["stop"]
             return False

@@ -44,5 +44,4 @@ class Held:
 
 def unblock() -> None:
     """In a spawned successor, which inherits its keeper's mask."""
-    if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from . import keeper, link, protocol, signals
+from . import forking, interpreter, keeper, link, protocol, signals
 
 
 def _python() -> str:
@@ -36,14 +36,16 @@ def _environment() -> dict[str, str]:
 
 
 class Spawner:
-    def __init__(self, session: int) -> None:
+    def __init__(self, session: int, command: list[str] | None = None) -> None:
         self._session = session
+        self._command = command or _command("succeed", session)
         self._children: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> int:
         environment = {**_environment(), protocol.SUCCESSOR: str(self._session)}
+        unblock = signals.unblock if os.name == "posix" else None
         child = subprocess.Popen(
-            _command("succeed", self._session), env=environment, close_fds=False
+            self._command, env=environment, close_fds=False, preexec_fn=unblock
         )
         self._children.append(child)
         return child.pid
@@ -53,6 +55,20 @@ class Spawner:
             if child.poll() is not None:
                 self._children.remove(child)
                 yield child.pid, child.returncode
+
+
+def keep_command() -> None:
+    """Where no fork is possible, a keeper need not import pytest: it repeats its command line."""
+    session = link.ask(
+        "begin",
+        interpreter=interpreter.describe(),
+        script=None,
+        in_place=False,
+        obstacle=forking.obstacle(),
+        launch={},
+    )
+    if session is not None:
+        keeper.keep(session, Spawner(session, [_python(), *sys.orig_argv[1:]]))
 
 
 def start_standby(session: int) -> None:
@@ -74,7 +90,6 @@ def stand_by(session: int) -> None:
 
 
 def succeed(session: int) -> None:
-    signals.unblock()
     launch = link.ask("launch", session=session)
     sys.argv[:], sys.path[:] = launch["argv"], launch["path"]
     if launch["script"]:

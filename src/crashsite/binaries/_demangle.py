@@ -38,7 +38,12 @@ def demangle(name: str) -> str:
         return _RUST_ESCAPE.sub(_unescape_rust, _RUST_HASH.sub("", text))
     special = "" if mangled[2] else _SPECIAL.findall(text)[0]
     text = text.removeprefix(special)
-    return special + _without_return_type(_without_parameters(text))
+    return special + bare_name(text)
+
+
+def bare_name(signature: str) -> str:
+    """A demangled function without its return type and parameters."""
+    return _without_return_type(_without_parameters(signature))
 
 
 def _unescape_rust(escape: re.Match[str]) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 
 from crashsite.diagnose._cause import explain
-from crashsite.diagnose._frames import Blame, blame, is_python_noise, is_system, owner
+from crashsite.diagnose._frames import TERMINATE, Blame, blame, is_python_noise, is_system, owner
 from crashsite.diagnose._kind import classify
 from crashsite.diagnose._knowledge import BUILT_IN
 from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS
@@ -18,6 +18,7 @@ __all__ = [
     "HEAP_ERRORS",
     "PATTERN_FIELDS",
     "STICKY_GPU_ERRORS",
+    "TERMINATE",
     "Blame",
     "Knowledge",
     "KnownCause",

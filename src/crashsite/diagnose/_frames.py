@@ -4,13 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from crashsite.diagnose._schema import Knowledge
 from crashsite.model import NativeFrame, PythonFrame
 
 _EVAL_LOOP = re.compile(r"_?PyEval_EvalFrame|_TAIL_CALL_")
-_TERMINATE = ("terminate", "std::terminate", "std::__terminate")
+TERMINATE = ("terminate", "std::terminate", "std::__terminate", "__cxxabiv1::__terminate")
+_THROW = ("__cxa_throw", "__cxa_rethrow", "_CxxThrowException", "CxxThrowException")
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
 
@@ -84,7 +86,10 @@ def owner(stack: Sequence[PythonFrame], knowledge: Knowledge) -> PythonFrame | N
 
 def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
     # What `terminate` calls is a crash handler, whichever module installed it.
-    handler = next((i for i, frame in enumerate(stack) if name_of(frame) in _TERMINATE), 0)
+    handler = next((i for i, frame in enumerate(stack) if name_of(frame) in TERMINATE), 0)
+    if handler:  # From there to the throw it is the runtime, which may be linked in unnamed.
+        calls = enumerate(takewhile(lambda frame: not is_eval_loop(frame), stack))
+        handler = next((i for i, f in calls if i > handler and name_of(f) in _THROW), handler)
     # Inlined frames show only with debug information, which must not change the blame.
     frames = [
         frame

@@ -52,7 +52,7 @@ BUILT_IN = Knowledge(
     system_functions=(
         r"faulthandler_(?:fatal_error|dump|user|exc_handler)|_Py_Dump(?:Stack|Traceback)",
         r"__restore_rt$|abort$|raise$|__assert_fail",
-        r"__cxa_(?:throw|rethrow|call_terminate|call_unexpected|pure_virtual)|__gxx_personality",
+        r"__cxa_(?:throw|rethrow|call_terminate|call_unexpected|pure_virtual)|__gxx_personality|_?CxxThrowException",
         r"std::terminate$|__cxxabiv1::|__gnu_cxx::__verbose_terminate|_Unwind_",
         r"__GI_|__libc_|_?_?pthread_kill|__interceptor_|__(?:a|t|ub)san(?:_|::)|__sanitizer",
         r"(?:__rustc::)?rust_begin_unwind$|(?:std|core)::(?:panicking|sys::backtrace)::",

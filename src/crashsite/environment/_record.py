@@ -1,6 +1,7 @@
 """Describe an interpreter and its machine, without running anything."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,29 +22,39 @@ _GPU_VENDORS = {"0x1002": "AMD", "0x8086": "Intel"}
 
 def record(interpreter: Mapping[str, Any], environ: Mapping[str, str]) -> Environment:
     """`interpreter` is what `crashsite.agent.interpreter.describe` returned in the target."""
-    import platform  # Reading a log needs this module, but not this function.
-
-    cpu = _fields("/proc/cpuinfo")
-    driver = re.search(r"\d+\.\d+[\d.]*", read_start("/proc/driver/nvidia/version"))
     packages, native = installed(interpreter.get("path", ()))
     return Environment(
         python=interpreter.get("version"),
         free_threaded=interpreter.get("free_threaded"),
         executable=interpreter.get("executable"),
-        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
-        libc=" ".join(platform.libc_ver()).strip() or None,
         packages=packages,
         native_packages=native,
-        cpu=cpu.get("model name") or environ.get("PROCESSOR_IDENTIFIER"),
-        cpu_features=sorted(cpu.get("flags", cpu.get("Features", "")).split()),
-        gpus=_gpus(),
-        gpu_driver=driver[0]
-        if driver
-        else read_start("/sys/module/amdgpu/version").strip() or None,
         variables={
             name: environ[name] for name in sorted(environ) if re.fullmatch(_VARIABLES, name)
         },
+        **_machine(),
     )
+
+
+def _machine() -> dict[str, Any]:
+    # Reading a log needs this module, but not these.
+    if sys.platform == "win32":
+        from crashsite.environment._windows import machine
+
+        return machine()
+    import platform
+
+    cpu = _fields("/proc/cpuinfo")
+    nvidia = re.search(r"\d+\.\d+[\d.]*", read_start("/proc/driver/nvidia/version"))
+    driver = nvidia[0] if nvidia else read_start("/sys/module/amdgpu/version").strip()
+    return {
+        "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "libc": " ".join(platform.libc_ver()).strip() or None,
+        "cpu": cpu.get("model name"),
+        "cpu_features": sorted(cpu.get("flags", cpu.get("Features", "")).split()),
+        "gpus": _gpus(),
+        "gpu_driver": driver or None,
+    }
 
 
 def _gpus() -> list[str]:

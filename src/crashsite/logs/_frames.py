@@ -41,11 +41,11 @@ def frame(
 
 @lru_cache(maxsize=4096)
 def _name(symbol: str) -> str | None:
-    from crashsite.binaries._demangle import _without_parameters, _without_return_type, demangle
+    from crashsite.binaries import bare_name, demangle
 
     symbol = re.sub(r" \[clone .*|\[abi:\w+\]|::h[0-9a-f]{16}$|@plt$", "", symbol[:1000])
     if "(" in symbol or (" " in symbol and not symbol.startswith(("<", "-[", "+["))):
-        symbol = _without_return_type(_without_parameters(symbol))
+        symbol = bare_name(symbol)
     return demangle(symbol) or None
 
 

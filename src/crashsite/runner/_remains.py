@@ -54,9 +54,11 @@ def complete(
 
 
 def _signal_name(status: int) -> str | None:
+    if status >= 0:
+        return None
     with suppress(ValueError):
         return signal.Signals(-status).name
-    return f"signal {-status}" if status < 0 else None
+    return f"signal {-status}"
 
 
 def _place(evidence: Evidence, process: Process, place: position.Position | None) -> None:

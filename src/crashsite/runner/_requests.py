@@ -144,6 +144,13 @@ class Requests:
             self._run.console.take()
             self._session.finish(self._sender)
 
+    def give_up(self, request: Message) -> None:
+        self._run.note(f"crashsite cannot resume this pytest after a crash: {request['reason']}")
+        process = self._sender
+        process.joined = 0
+        if process.session and not process.worker:
+            process.session.can_resume = False
+
     def leaving(self, request: Message) -> bool:
         self._sender.excused = True
         return True

@@ -111,7 +111,8 @@ class Run:
         if process.session or process.interpreter:
             place = self.workspace.position(process.pid)
             stage = place.stage if place else position.STARTING
-            if stage in position.IN_TEST or (process.session and stage != position.DONE):
+            begun = process.session and (process.joined or process.worker or status < 0)
+            if stage in position.IN_TEST or (begun and stage != position.DONE):
                 return True
         return -status in _KILL and (own or process.is_root or process.session is not None)
 

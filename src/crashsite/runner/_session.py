@@ -121,7 +121,7 @@ class Session:
             # With neither a crash nor an excuse, it finished or was interrupted.
             died = process.crash is not None or process.excused
             if self.finished or self.doomed or not died or not self._can_go_on(process, place):
-                self.close(status if status or self.finished else 1)
+                self.close(status or int(died and not self.finished))
                 return
             if process is self.in_place:
                 self._run.note(

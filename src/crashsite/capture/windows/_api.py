@@ -29,6 +29,7 @@ kernel32 = library(
         "GetThreadContext": (c_int, _P, _P),
         "SetThreadContext": (c_int, _P, _P),
         "SuspendThread": (_DWORD, _P),
+        "ResumeThread": (_DWORD, _P),
         "TerminateProcess": (c_int, _P, _DWORD),
         "IsWow64Process": (c_int, _P, _P),
         "GetFinalPathNameByHandleW": (_DWORD, _P, c_wchar_p, _DWORD, _DWORD),

@@ -43,6 +43,10 @@ class Debuggee:
         kernel32.IsWow64Process(handle, ctypes.byref(emulated))
         self.is_64_bit = not emulated.value
 
+    @property
+    def name(self) -> str:
+        return next(iter(self.modules.values())).name
+
     def parent(self) -> int:
         information = (ctypes.c_uint64 * 6)()
         ntdll.NtQueryInformationProcess(self.handle, 0, information, 48, None)

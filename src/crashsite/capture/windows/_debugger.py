@@ -6,11 +6,11 @@ Windows ties a debugger to one thread; the listener is always called in the loop
 """
 
 import ctypes
-import platform
 import queue
 import re
 import struct
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -29,6 +29,8 @@ _DEBUG_PROCESS = 1
 _POLL_MS = 20
 _TIMED_OUT = 0x102
 _PYTHON = re.compile(r"(?i)pythonw?[\d.]*t?(?:_d)?\.exe")
+_SHELLS = re.compile(r"(?i)(?:cmd|bash|sh)\.exe")
+"""These never relay their children's output, which a pause would block."""
 _C_RUNTIMES = re.compile(r"(?i)ucrtbased?\.dll|msvcrt\.dll|msvcr\d+\.dll")
 _RETURN_FALSE = bytes.fromhex("31c0c3")
 
@@ -36,15 +38,14 @@ _RETURN_FALSE = bytes.fromhex("31c0c3")
 class Debugger(Watcher):
     def __init__(self, loop: Loop, listener: Listener, *, trace: bool, dumps: str | None) -> None:
         super().__init__(loop, listener)
-        self.traced = trace and platform.machine() == "AMD64"
+        self.traced = trace and "AMD64" in sys.version
         if trace and not self.traced:
-            self.refusal = f"{platform.machine()} is not supported"
+            self.refusal = "only x86-64 is supported"
         self._dumps = dumps
         self._job = _launch.Job()
         self._root = 0
         self._processes: dict[int, Debuggee] = {}
-        self._held: dict[int, int | None] = {}
-        """The thread whose exit event is not yet continued, by process."""
+        self._held: dict[int, list[int]] = {}
         self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._debug, daemon=True)
         self._closing = self._detached = False
@@ -83,18 +84,18 @@ class Debugger(Watcher):
             self.kill(pid)
 
     def hold(self, pid: int, status: int) -> None:
-        # A held process keeps its files and ports, so only do it for a parent that would go on.
-        process, root = self._processes.get(pid), self._processes.get(self._root)
-        redirected = process and root and process.parent() == root.pid and _is_python(root)
-        if process and pid != self._root and not redirected:
-            self._held[pid] = None
+        """Pause the shell that waits for it. The process itself must give up its ports and GPU."""
+        process = self._processes.get(pid)
+        while process and _PYTHON.fullmatch(process.name):
+            process = self._processes.get(process.parent())
+        if process and _SHELLS.fullmatch(process.name):
+            self._held[pid] = list(process.threads.values())
+            for thread in self._held[pid]:
+                kernel32.SuspendThread(thread)
 
     def release(self, pid: int) -> None:
-        def go_on() -> None:
-            if (tid := self._held.pop(pid, None)) is not None:
-                kernel32.ContinueDebugEvent(pid, tid, _api.CONTINUE)
-
-        self._chores.put(go_on)
+        for thread in self._held.pop(pid, ()):
+            kernel32.ResumeThread(thread)
 
     def warm_up(self) -> None:
         if self.traced:
@@ -123,10 +124,7 @@ class Debugger(Watcher):
                 kind, pid, tid = struct.unpack_from("III", event)
                 self._answer = _api.NOT_HANDLED if kind == _api.EXCEPTION else _api.CONTINUE
                 self._loop.call(partial(self._handle, kind, pid, tid, event.raw[16:]))
-                if kind == _api.EXIT_PROCESS and pid in self._held:
-                    self._held[pid] = tid
-                else:
-                    kernel32.ContinueDebugEvent(pid, tid, self._answer)
+                kernel32.ContinueDebugEvent(pid, tid, self._answer)
             elif self._closing or not self._root:
                 break
         for process in self._processes.values():
@@ -189,7 +187,8 @@ class Debugger(Watcher):
             process.write(asked, _RETURN_FALSE)
         if leave := export(process.module_named("ntdll.dll"), "RtlExitUserProcess"):
             process.trap(leave, partial(self._exiting, process))
-        if _is_python(process) and self._tell(partial(self._listener.needs_agent, process.pid)):
+        python = _PYTHON.fullmatch(process.name)
+        if python and self._tell(partial(self._listener.needs_agent, process.pid)):
             _launch.put_on_pythonpath(process, tid, self._listener.marker)
 
     def _exiting(self, process: Debuggee, tid: int, context: Context) -> None:
@@ -218,7 +217,3 @@ class Debugger(Watcher):
             process.examined = True
             evidence = examine(process, tid, code, fault, self._dumps)
             self._tell(partial(self._listener.dying, process.pid, status, evidence))
-
-
-def _is_python(process: Debuggee) -> bool:
-    return bool(_PYTHON.fullmatch(next(iter(process.modules.values())).name))

@@ -8,10 +8,10 @@ from crashsite.capture.windows import _api, _thrown
 from crashsite.capture.windows._dbghelp import Symbols, write_minidump
 from crashsite.capture.windows._debuggee import Debuggee, Fault
 from crashsite.capture.windows._python import python_stacks
+from crashsite.diagnose import TERMINATE
 from crashsite.model import Evidence, ThreadStack
 
 _OTHER_THREADS = 32
-_TERMINATE = ("terminate", "std::terminate", "__std_terminate", "__cxxabiv1::__terminate")
 
 
 def examine(
@@ -43,7 +43,7 @@ def examine(
     if record and innermost not in ("RaiseException", "RtlRaiseException"):
         evidence.instruction = instruction_at(process.read(record.address, 16), "x86_64")
 
-    if any(frame.function in _TERMINATE for frame in evidence.native_stack):
+    if any(frame.function in TERMINATE for frame in evidence.native_stack):
         evidence.stated_kind = "cpp-exception"
         record = _thrown.in_flight(process, context[_api.RSP])
     if record and (message := _thrown.describe(process, record)):
