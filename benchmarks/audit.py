@@ -31,7 +31,9 @@ TIMED = [
 DISPATCHING = """av blake3 blis blosc2 cryptography ctranslate2 faiss-cpu gmpy2 grpcio imagecodecs
 isal lightgbm llvmlite numexpr numpy onnxruntime opencv-python-headless openvino orjson pandas
 pillow pyarrow pybase64 pycryptodome pynacl rapidfuzz scikit-learn scipy simsimd tokenizers xgboost
-zstandard"""
+zstandard argon2-cffi-bindings awscrt brotli catboost cramjam google-crc32c h5py lxml lz4 matplotlib
+msgspec psycopg-binary pydantic-core pyfftw pygame-ce pymupdf pypdfium2 python-rapidjson pyzmq
+rasterio ruff scikit-image sentencepiece soundfile stringzilla tiktoken ujson usearch xxhash"""
 
 
 def wheel(folder, requirement, platform):

@@ -31,7 +31,10 @@ def reached(search: Search) -> Iterator[Leak]:
         exports -= pointed | program.calls.from_any(program.callers.from_any(exports))
         declared = (function for function in exports if search.declares_more(function))
         exports -= program.needy if may_be_kernels else set(declared)
-    for path in search.exposed(sorted(exports)):
+    named = program.starting(image.names) & program.needy
+    for path in search.exposed(
+        sorted(exports), program.callers.closure(named) if may_be_kernels else None
+    ):
         if not may_be_kernels or _steps_up(search, path):
             yield _leak(search, "export", "an export", path)
 

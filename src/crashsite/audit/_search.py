@@ -73,10 +73,10 @@ class Search:
         """Whether its name asks for something that the CPU lacks."""
         return not promised(self.program.name(function)) <= self.program.features
 
-    def exposed(self, roots: list[int]) -> Iterator[list[int]]:
+    def exposed(self, roots: list[int], within: set[int] | None = None) -> Iterator[list[int]]:
         """A path from a root to each function that needs too much, with no test along it."""
         program = self.program
-        allowed = self.leading
+        allowed = self.leading if within is None else within
         # Decoding is slow, so the likeliest guards go first, and narrow the search.
         for likely in (self.checks.aware, program.needy | program.callers.from_any(program.needy)):
             limit = min(self._budget, self._spent + _BUDGET_TO_NARROW)

@@ -94,8 +94,8 @@ class Tests:
         """Whether the row before a branch compares as a loop does: with zero, or two registers."""
         _, _, mnemonic, operands = self._rows[index - 1]
         first, _, second = operands.partition(", ")
-        if mnemonic == "test":  # Testing the sign is also how a compiler tests the top flag.
-            return first == second and self._rows[index][2] not in ("js", "jns")
+        if mnemonic == "test":  # A sign may be the top flag, but in EAX it is an error code.
+            return first == second and (first == "eax" or self._rows[index][2] not in ("js", "jns"))
         return mnemonic == "cmp" and first in _REGISTERS and second in _REGISTERS
 
     def _step(self, index: int, row: Row, state: _State) -> None:
