@@ -10,7 +10,8 @@ permissions:
 
 jobs:
   linux:
-    runs-on: ubuntu-24.04
+    runs-on: ubuntu-latest
+    container: debian:12
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5

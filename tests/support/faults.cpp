@@ -94,6 +94,7 @@ NOINLINE void handled() {
 }
 #else
 NOINLINE void corrupt() { void *volatile block = malloc(48); free(block); free(block); }
+NOINLINE void avx2() { asm volatile("vpaddd %ymm1, %ymm2, %ymm3"); }
 NOINLINE void bus() {
     auto *page = static_cast<char *>(mmap(0, 4096, PROT_READ, MAP_SHARED, fileno(tmpfile()), 0));
     zero = *page;
@@ -134,7 +135,7 @@ static PyMethodDef methods[] = {
 #ifdef _WIN32
     EXPORT(fail_fast), EXPORT(msvc_throw), EXPORT(bad_handle), EXPORT(break_if_debugged),
 #else
-    EXPORT(bus), EXPORT(masked), EXPORT(reported), EXPORT(start_pool),
+    EXPORT(avx2), EXPORT(bus), EXPORT(masked), EXPORT(reported), EXPORT(start_pool),
 #endif
     {},
 };

@@ -73,7 +73,7 @@ def obstacle() -> str | None:
 
 def native_threads() -> str | None:
     """Threads that Python cannot see are harmless only if they stop for a fork, like OpenBLAS."""
-    if len(os.listdir("/proc/self/task")) == 1:
+    if len(os.listdir("/proc/self/task")) <= link.settings["threads"]:
         return None
     pid = fork()
     if pid == 0:
@@ -81,7 +81,7 @@ def native_threads() -> str | None:
     os.waitpid(pid, 0)
     # A thread that has been joined leaves /proc a moment later.
     for _ in range(5):
-        if len(os.listdir("/proc/self/task")) == 1:
+        if len(os.listdir("/proc/self/task")) <= link.settings["threads"]:
             return None
         time.sleep(0.002)
     return "native threads are running"

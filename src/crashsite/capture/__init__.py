@@ -10,14 +10,16 @@ from crashsite.capture._watcher import Listener, Watcher
 __all__ = ["Listener", "Loop", "Watcher", "family", "is_running", "kill_family", "open_watcher"]
 
 
-def open_watcher(loop: Loop, listener: Listener, *, trace: bool, dumps: str | None) -> Watcher:
+def open_watcher(
+    loop: Loop, listener: Listener, *, trace: bool, dumps: str | None, qemu: list[str]
+) -> Watcher:
     """The best watcher for this platform. `dumps` is a folder for Windows' minidumps."""
     if os.environ.get("CRASHSITE_PLATFORM") == "portable":
         return Watcher(loop, listener)
     if sys.platform == "linux":
         from crashsite.capture.linux import Tracer
 
-        return Tracer(loop, listener, trace=trace)
+        return Tracer(loop, listener, trace=trace, qemu=qemu)
     if sys.platform == "win32":
         from crashsite.capture.windows import Debugger
 

@@ -19,6 +19,7 @@ import click
     metavar="SECONDS",
     help="End a test that runs longer, and show its stacks.",
 )
+@click.option("--cpu", metavar="MODEL", help="Run as an older CPU, such as nehalem, under QEMU.")
 @click.option("--no-trace", is_flag=True, help="Attach no debugger: Python stacks only.")
 @click.option("--dump", is_flag=True, help="Windows: write a minidump, which may hold secrets.")
 @click.option("--no-store", is_flag=True, hidden=True, help="Add no crash to the store.")
@@ -27,6 +28,7 @@ import click
 def command(
     out: str | None,
     timeout: float | None,
+    cpu: str | None,
     no_trace: bool,
     dump: bool,
     no_store: bool,
@@ -36,7 +38,9 @@ def command(
     """Run a command, survive its crashes and say why each happened."""
     from crashsite.runner import Options, supervise
 
-    options = Options(list(words), out, timeout, not no_trace, verbose, dump, store=not no_store)
+    options = Options(
+        list(words), out, timeout, not no_trace, verbose, dump, cpu, store=not no_store
+    )
     status = supervise(options)
     with suppress(OSError, AttributeError):
         sys.stderr.flush()

@@ -6,6 +6,7 @@ import shlex
 from crashsite.diagnose._frames import Blame, name_of, owner
 from crashsite.diagnose._match import known_cause, telling_line
 from crashsite.diagnose._messages import gist
+from crashsite.diagnose._older_cpus import older_cpu_checks
 from crashsite.diagnose._schema import Knowledge, KnownCause
 from crashsite.model import Environment, Evidence, Kind, NativeFrame
 
@@ -67,7 +68,7 @@ def explain(
         cause += f": {said}"
     elif evidence.log and not (where or evidence.instruction or kind in ("killed", "timeout")):
         cause += "; the log holds no stack"
-    return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule)
+    return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule, environment)
 
 
 def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
@@ -126,7 +127,9 @@ def _describe(frame: NativeFrame) -> str:
     return name or frame.module or "unknown code"
 
 
-def _advice(evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None) -> list[str]:
+def _advice(
+    evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
+) -> list[str]:
     is_node = evidence.test is not None and ".py" in evidence.test
     rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else "COMMAND"
     file, _, name = (evidence.test or "").partition("::")
@@ -139,6 +142,8 @@ def _advice(evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | No
         advice.insert(0, f"Possible, but not shown: {rule.cause}.")
     if is_node:
         advice.append("Run it alone: {rerun}")
+    if kind == "illegal-instruction":
+        advice += older_cpu_checks(evidence, blamed, environment)
     if evidence.out_of_memory:
         advice.append("Use less memory or fewer parallel workers, or raise the memory limit.")
     elif not known:

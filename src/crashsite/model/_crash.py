@@ -76,7 +76,7 @@ class Evidence(Struct, kw_only=True):
     """The exit status, or a Windows exception code as an unsigned number."""
     fault_address: int | None = None
     fault_file: str | None = None
-    """The file that is mapped at `fault_address`."""
+    """The file that is mapped at `fault_address`, or that holds an illegal instruction."""
     timeout: float | None = None
     """The limit in seconds that was passed."""
     out_of_memory: bool = False

@@ -1,7 +1,9 @@
 """A crash on one screen: what died, where, why, and what to do next."""
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 
 from click import style
@@ -111,7 +113,9 @@ def _native(frame: NativeFrame) -> str:
 
 
 def _python(frame: PythonFrame) -> str:
-    file = re.sub(r".*[\\/](?:site|dist)-packages[\\/]", "", frame.file)
+    file = re.sub(r".*[\\/](?:(?:site|dist)-packages|lib/python3[\d.]+t?)[\\/]", "", frame.file)
+    with suppress(OSError):
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{frame.function}  {file}:{frame.line or '?'}"
 
 

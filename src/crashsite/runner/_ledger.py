@@ -93,6 +93,8 @@ class Ledger:
         key = hash(repr(interpreter))
         if key not in self._environments:
             found = msgspec.to_builtins(environment.record(interpreter, os.environ))
+            if emulation := self._run.emulation:
+                found |= {"cpu": emulation.cpu, "cpu_features": emulation.features}
             self._environments[key] = msgspec.convert(self._redactor.tree(found), Environment)
         return self._environments[key]
 

@@ -10,5 +10,6 @@ class Options(NamedTuple):
     trace: bool = True
     verbose: bool = False
     dump: bool = False
+    cpu: str | None = None
     store: bool = True
     """Whether crashes are added to the project's store."""

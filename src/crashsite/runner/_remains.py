@@ -36,6 +36,7 @@ def complete(
     if not evidence.python_stack:
         frames = dumped_stack(dump or (stderr if final == "SIGABRT" or status >= 0 else ""))
         evidence.python_stack = [f for f in frames if not f.file.startswith("<_crashsite")]
+    stderr = re.sub(r"(?m)^qemu: uncaught target signal .*\n", "", stderr)
     lines = re.split(r"(?m)^Fatal Python error: ", stderr)[0].strip().splitlines()
     evidence.output = "\n".join(line[:500] for line in lines[-_OUTPUT_LINES:]) or None
     if process.expired:

@@ -40,7 +40,13 @@ class Run:
         self.console = Console()
         self.marker = workspace.boot
         dumps = out if options.dump else None
-        self.watcher = open_watcher(self.loop, self, trace=options.trace, dumps=dumps)
+        self.emulation = None
+        if options.cpu:
+            from crashsite.runner._emulation import emulate
+
+            self.emulation = emulate(options.cpu)
+        qemu = self.emulation.command if self.emulation else []
+        self.watcher = open_watcher(self.loop, self, trace=options.trace, dumps=dumps, qemu=qemu)
         self.processes = Processes()
         self.sessions: dict[int, Session] = {}
         self.notes: list[str] = []

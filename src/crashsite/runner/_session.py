@@ -149,13 +149,15 @@ class Session:
 
     def _start_successor(self) -> None:
         def reachable() -> bool:
-            return ("snapshot" if self.snapshot else "keeper") in self._lines
+            return self.doomed or ("snapshot" if self.snapshot else "keeper") in self._lines
 
-        self._run.loop.when(reachable, self._hand_over, 10)
+        self._run.loop.when(reachable, self._hand_over, 100)
 
     def _hand_over(self) -> None:
         keeper = self._lines.get("keeper")
         if self.doomed or keeper is None:
+            if not self._run.interrupted():
+                self._run.note("No process could be started for the remaining tests.")
             self.close(1)
         elif "snapshot" in self._lines:
             self._order(self._lines["snapshot"], "active")

@@ -76,9 +76,9 @@ class _Supervisor:
     def _start(self) -> None:
         run = self._run
         server = Server(run.loop, run.workspace.path, Requests(run, self._relay).handle)
-        run.workspace.install_agent(
-            {**server.settings, "fork": run.watcher.can_fork, "descriptors": _inherited()}
-        )
+        threads = 2 if run.emulation else 1  # QEMU has one of its own.
+        facts = {"fork": run.watcher.can_fork, "descriptors": _inherited(), "threads": threads}
+        run.workspace.install_agent({**server.settings, **facts})
         for number in _RELAYED:
             if signal.getsignal(number) != signal.SIG_IGN:
                 run.loop.on_signal(number, partial(self._signalled, number))
@@ -90,7 +90,10 @@ class _Supervisor:
             raise UserError(f"cannot run {command[0]!r}: {reason}") from None
         run.root = run.processes[pid]
         run.root.is_root = True
-        if run.watcher.traced:
+        if run.emulation and not run.watcher.traced:
+            run.watcher.kill(pid)
+            raise UserError(f"--cpu needs ptrace ({run.watcher.refusal or 'it is switched off'}).")
+        if run.watcher.traced and not run.emulation:
             run.workspace.mark_traced()
         run.console.start()
 

@@ -8,7 +8,7 @@ from pystack.engine import get_process_threads
 
 from crashsite.binaries import demangle, instruction_at
 from crashsite.capture._isolation import isolated
-from crashsite.capture.linux import _proc
+from crashsite.capture.linux import _proc, _qemu
 from crashsite.capture.linux._death import Death, Thread, first_fault, is_stack_overflow
 from crashsite.capture.linux._ptrace import CPU, Fault, Registers
 from crashsite.capture.linux._unwind import Symbols, Unwinder
@@ -33,11 +33,14 @@ def warm_up() -> None:
     instruction_at(bytes(4), CPU.name)
 
 
-def examine(pid: int, status: int, death: Death, threads: list[Thread]) -> Evidence:
+def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest: bool) -> Evidence:
     tid = death.thread.tid
     evidence = Evidence(main_thread=tid == pid, exit_code=status if status >= 0 else None)
     with closing(_proc.Memory(tid)) as memory:
         mapped = _proc.regions(tid)
+        if guest:
+            death, threads = _qemu.guest_death(pid, death, memory), []
+            mapped = _qemu.guest_regions(mapped)
         fault = first_fault(death, memory)
         if fault:
             _describe(evidence, fault, mapped)
@@ -73,12 +76,18 @@ def _describe(evidence: Evidence, fault: Fault, mapped: list[_proc.Region]) -> N
         evidence.signal = signal.Signals(fault.signal).name
     own_codes = next((codes for number, codes in _CODES.items() if number == fault.signal), ())
     evidence.signal_code = (_COMMON_CODES | dict(enumerate(own_codes, 1))).get(fault.code)
+    if fault.signal == signal.SIGILL and fault.registers:
+        evidence.fault_file = _file_at(mapped, fault.registers[CPU.pc])
     if fault.signal in (signal.SIGSEGV, signal.SIGBUS) and fault.code not in _COMMON_CODES:
         evidence.fault_address = fault.address
-        region = _proc.region_at(mapped, fault.address)
-        evidence.fault_file = region.path if region and region.path.startswith("/") else None
+        evidence.fault_file = _file_at(mapped, fault.address)
         if is_stack_overflow(fault, mapped):
             evidence.stated_kind = "stack-overflow"
+
+
+def _file_at(mapped: list[_proc.Region], address: int) -> str | None:
+    region = _proc.region_at(mapped, address)
+    return region.path if region and region.path.startswith("/") else None
 
 
 def _native(

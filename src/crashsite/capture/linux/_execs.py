@@ -4,8 +4,10 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
+from itertools import accumulate
 
 from crashsite.capture.linux import _proc, _ptrace
 from crashsite.capture.linux._ptrace import CPU
@@ -70,34 +72,53 @@ def lost_privileges(pid: int) -> bool:
         return isinstance(error, PermissionError)  # Unreadable, as sudo is on some systems.
 
 
-def execute_again(pid: int) -> int | None:
-    """Make the program's first system call an exec of itself, to run once we have let go.
+def execute_again(pid: int, through: Sequence[str] = ()) -> int | None:
+    """Make the program's first system call an exec of itself, directly or through an emulator.
 
-    Returns the status of a process that stopped for another reason, or ended.
+    Returns the status of a process that ended meanwhile.
     """
-    start = _ptrace.registers(pid)
+    start, values = _ptrace.registers(pid), None
     if start is None:
         return None
     # From the exec's event to its return, into the first call, and out of it.
-    for step in range(3):
-        _ptrace.request(_ptrace.SYSCALL, pid)
+    steps = number = 0
+    while steps < 3:
+        _ptrace.request(_ptrace.SYSCALL, pid, number)
         status = os.waitpid(pid, _ptrace.ANY_THREAD)[1]
         values = _ptrace.registers(pid)
-        if values is None or not os.WSTOPSIG(status) & 0x80:
+        if values is None or status >> 16 == _ptrace.EXIT:
             return status
-        if step == 1:
+        at_syscall = os.WSTOPSIG(status) & 0x80
+        number = 0 if at_syscall or status >> 16 else os.WSTOPSIG(status)
+        steps += bool(at_syscall)
+        if at_syscall and steps == 2:
             _ptrace.replace_syscall(pid, values, "prctl", _PR_SET_DUMPABLE, 1)
     assert values
-    auxiliary = dict(struct.iter_unpack("QQ", _proc.read(pid, "auxv")))
+    program = dict(struct.iter_unpack("QQ", _proc.read(pid, "auxv")))[_AT_EXECFN]
     with closing(_proc.Memory(pid)) as memory:
         argv = start[CPU.sp] + 8
         envp = argv + 8 * ((memory.word(start[CPU.sp]) or 0) + 1)
-    for index, value in zip(CPU.arguments, (auxiliary[_AT_EXECFN], argv, envp), strict=True):
+        if through:
+            # Below the old arguments go the emulator's, and their text below that.
+            words = [*map(os.fsencode, through), b"-0", memory.string(memory.word(argv) or 0)]
+            words.append(os.fsencode(os.readlink(f"/proc/{pid}/exe")))
+            text = b"".join(word + b"\0" for word in words)
+            argv -= 8 * (len(words) - 1)
+            program = argv - len(text)
+            places = list(accumulate((len(word) + 1 for word in words[:-1]), initial=program))
+            memory.write(program, text + struct.pack(f"{len(places)}Q", *places))
+    for index, value in zip(CPU.arguments, (program, argv, envp), strict=True):
         values[index] = value
     values[CPU.next_syscall] = CPU.calls["execve"]
     values[CPU.pc] -= CPU.syscall_length
     _ptrace.set_registers(pid, values)
     return None
+
+
+def runs(pid: int, program: str) -> bool:
+    with suppress(OSError):
+        return os.path.samefile(f"/proc/{pid}/exe", program)
+    return False
 
 
 def put_on_pythonpath(pid: int, folder: str) -> None:

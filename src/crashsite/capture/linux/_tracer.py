@@ -12,7 +12,8 @@ from contextlib import suppress
 
 from crashsite.capture._loop import Loop
 from crashsite.capture._watcher import Listener, Watcher
-from crashsite.capture.linux import _execs, _proc, _ptrace
+from crashsite.capture.linux import _execs, _proc, _ptrace, _qemu
+from crashsite.capture.linux._death import Thread, who_died
 from crashsite.capture.linux._launch import launch
 from crashsite.capture.linux._ptrace import Fault
 
@@ -25,9 +26,12 @@ _BATCH = 256
 class Tracer(Watcher):
     can_fork = True
 
-    def __init__(self, loop: Loop, listener: Listener, *, trace: bool) -> None:
+    def __init__(self, loop: Loop, listener: Listener, *, trace: bool, qemu: list[str]) -> None:
+        """With `qemu`, the command and each Python in it run through that emulator."""
         super().__init__(loop, listener)
         self._trace = trace
+        self._qemu = qemu and [*qemu, *_qemu.tracing_options(os.path.dirname(listener.marker))]
+        self._first_exec = True
         self._process_of: dict[int, int] = {}
         self._faults: defaultdict[int, deque[Fault]] = defaultdict(lambda: deque(maxlen=4))
         self._past_exit: set[int] = set()
@@ -55,7 +59,10 @@ class Tracer(Watcher):
         return _oom_kills() > self._oom_kills[0]
 
     def expire(self, pid: int) -> None:
-        self.signal(pid, signal.SIGKILL if self.watches(pid) else signal.SIGABRT)
+        if self._is_guest(pid):
+            self.signal(pid, signal.SIGFPE)  # QEMU keeps SIGABRT for itself.
+        else:
+            self.signal(pid, signal.SIGKILL if self.watches(pid) else signal.SIGABRT)
 
     def hold(self, pid: int, status: int) -> None:
         # A zombie holds no port or lock, and its parent hears of it only after its tracer has.
@@ -150,11 +157,20 @@ class Tracer(Watcher):
         if self._listener.needs_agent(pid) and _execs.is_python(pid):
             with suppress(OSError):
                 _execs.put_on_pythonpath(pid, self._listener.marker)
-        if _execs.needs_ptrace(pid):
+        first, self._first_exec = self._first_exec, False
+        if self._is_guest(pid):
+            return
+        if self._qemu and (first or _execs.is_python(pid)):
+            if (status := _execs.execute_again(pid, self._qemu)) is not None:
+                self._handle(pid, status)
+        elif _execs.needs_ptrace(pid):
             named = _execs.numbers_in_arguments(pid) & self._process_of.keys()
             for target in {self._process_of[tid] for tid in named} - {pid}:
                 self._lend(target, pid)
             self._let_go(pid, _ptrace.STOP << 16 | 0x7F)
+
+    def _is_guest(self, tid: int) -> bool:
+        return bool(self._qemu) and _execs.runs(tid, self._qemu[0])
 
     def _lend(self, pid: int, debugger: int) -> None:
         def take_back() -> None:
@@ -200,15 +216,13 @@ class Tracer(Watcher):
                 self._handle(other, how)
 
     def _capture(self, pid: int, status: int, tids: list[int]) -> None:
-        from crashsite.capture.linux._death import Thread, who_died
-
         threads = [Thread(tid, _ptrace.registers(tid), list(self._faults[tid])) for tid in tids]
         death = who_died(pid, status, threads)
         starved = status == -signal.SIGKILL and not death.own and self.ran_out_of_memory()
         if self._listener.is_crash(pid, status, own=death.own or starved):
             from crashsite.capture.linux._evidence import examine
 
-            evidence = examine(pid, status, death, threads)
+            evidence = examine(pid, status, death, threads, guest=self._is_guest(death.thread.tid))
             evidence.out_of_memory = starved
             evidence.output = _proc.stderr_tail(death.thread.tid, self._console)
             self._listener.dying(pid, status, evidence)

@@ -28,6 +28,9 @@ def examine(
         evidence.signal, evidence.exit_code = "SIGABRT", None
     if record and record.code in (_api.ACCESS_VIOLATION, _api.IN_PAGE_ERROR):
         evidence.fault_address = (*record.parameters, None, None)[1]
+    if record and record.code == _api.ILLEGAL_INSTRUCTION:
+        module = process.module_at(record.address)
+        evidence.fault_file = module.path if module else None
 
     python = {}
     with suppress(Exception):
