@@ -2,12 +2,28 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import msgspec
 
 from crashsite.diagnose import BUILT_IN, PATTERN_FIELDS, Knowledge, KnownCause
 from crashsite.errors import UserError
 from crashsite.model import Kind
+
+T = TypeVar("T")
+
+
+class Dependency(msgspec.Struct, forbid_unknown_fields=True):
+    pattern: str
+    """Finds its commit in a log."""
+    url: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern.encode())
+        except re.error as error:
+            raise ValueError(f"{self.pattern!r} is not a regular expression: {error}") from None
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
@@ -16,21 +32,41 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     noise_functions: tuple[str, ...] = ()
     exit_codes: dict[str, Kind] = {}
     causes: tuple[KnownCause, ...] = ()
+    dependencies: dict[str, Dependency] = {}
 
 
 def load_knowledge(folder: str | os.PathLike[str] | None = None) -> Knowledge:
     """The built-in knowledge, extended by the nearest pyproject.toml at or above `folder`."""
+    return _load(folder, _extend) or BUILT_IN
+
+
+def load_dependencies(given: Iterable[str] = ()) -> dict[str, Dependency]:
+    """The project's, and those that are `given` as NAME=REGEX."""
+    found = _load(None, lambda table: table.dependencies) or {}
+    for text in given:
+        if not (match := re.fullmatch(r"([\w./-]+)=(.+)", text)):
+            raise UserError(f"--dependency {text!r} is not of the form NAME=REGEX")
+        try:
+            found[match[1]] = Dependency(
+                match[2], found[match[1]].url if match[1] in found else None
+            )
+        except ValueError as error:
+            raise UserError(str(error)) from None
+    return found
+
+
+def _load(folder: str | os.PathLike[str] | None, convert: Callable[[_Table], T]) -> T | None:
     here = os.path.abspath(folder or ".")
     while not os.path.isfile(path := os.path.join(here, "pyproject.toml")):
         if here == (here := os.path.dirname(here)):
-            return BUILT_IN
+            return None
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             text = file.read()
         if not re.search(r"\btool\W+crashsite|\[ *tool *\]", text):
-            return BUILT_IN
+            return None
         tools = msgspec.toml.decode(text, type=_Project).tool
-        return _extend(tools.crashsite)
+        return convert(tools.crashsite)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path}: {error}") from None
 

@@ -22,7 +22,9 @@ _FOR_PAIRS = 0.2
 _CLEAR = 0.01
 """Below this, one of two supported explanations is better than the other."""
 _PAIRED, _WEIGHED, _RIVALS = 8, 24, 6
-_PLAINEST = ("os", "python", "free-threaded", "gpu", "cuda", "arch", "matrix", "driver")
+_PLAINEST = ("os", "python", "free-threaded", "gpu", "cuda", "arch", "driver", "matrix", "job")
+_FINER = ("python release", "label")
+"""Where the same jobs have one of these and a plainer trait, it is that trait again."""
 
 
 class _Lead(NamedTuple):
@@ -93,6 +95,8 @@ class Search:
         for p, word in scored:
             alike[census.pattern[word]] += 1
             copies = alike[census.pattern[word]]
+            if copies > 1 and self._history.words[word][0] in _FINER:
+                continue
             single = p * tries <= RISK and copies <= _RIVALS and len(singles) < _WEIGHED
             part = p < RISK and copies == 1 and len(parts) < _PAIRED
             if single or part:
@@ -115,7 +119,12 @@ class Search:
         explained = np.zeros_like(self._pool)
         for lead in leads:
             others = [explained, *(cluster[0].has for cluster in clusters)]
-            covers_the_rest = lead.has[self._crashed].all() and not explained[self._crashed].all()
+            # What every crash has is worth naming on less evidence than a second cause.
+            covers_the_rest = (
+                len(lead.words) == 1
+                and lead.has[self._crashed].all()
+                and self._test(lead.has, self._pool & ~explained) <= RISK
+            )
             rivals = next((c for c in clusters if self._rivals(c[0], lead)), None)
             if rivals is not None:
                 rivals += [lead] * (len(rivals) < _RIVALS)
@@ -146,7 +155,7 @@ class Search:
     def _plainness(self, words: tuple[int, ...]) -> tuple[object, ...]:
         name, value = self._history.words[words[0]]
         place = _PLAINEST.index(name) if name in _PLAINEST else len(_PLAINEST)
-        return name == "job", len(words), place, name, value
+        return len(words), place, name, value
 
     def _rank(self, lead: _Lead) -> tuple[object, ...]:
         return lead.p, self._plainness(lead.words)

@@ -91,9 +91,10 @@ class Timeline:
         last_good, first_bad = self._point(jobs[good_at]), self._point(jobs[bad_at])
         firsts: dict[str, Hit] = {}
         earlier = self._troubled[jobs] & (step > step[before[-1]]) & (step < first)
-        for job in jobs[earlier | bad].tolist():
+        shown = earlier | bad
+        for job, is_bad in zip(jobs[shown].tolist(), bad[shown].tolist(), strict=True):
             for hit in self._hits.get(job, ()):
-                if hit.group in groups or not bad[jobs == job].any():
+                if hit.group in groups or not is_bad:
                     firsts.setdefault(hit.group, hit)
         project = history.job(int(jobs[bad_at])).project
         regression = Regression(

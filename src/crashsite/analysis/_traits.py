@@ -32,6 +32,7 @@ class Traits:
         self._history, self._peers = history, peers
         rows = history.setups
         self._setups, self._words = max(rows, default=0) + 1, max(history.words, default=0) + 1
+        self._words = max(self._words, int(history.runner.max(initial=0)) + 1)
         self._word = np.concatenate([np.zeros(0, np.int64), *rows.values()])
         self._owner = np.repeat(np.array(list(rows), np.int64), [len(r) for r in rows.values()])
         # Traits of one name share a topic; topic 0 is known of every job.

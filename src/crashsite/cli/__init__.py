@@ -7,7 +7,7 @@ import click
 
 from crashsite.errors import UserError
 
-COMMANDS = ("run", "explain", "env", "diff", "audit")
+COMMANDS = ("run", "explain", "sweep", "groups", "show", "env", "diff", "audit")
 
 
 class _Commands(click.Group):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from crashsite.diagnose import BUILT_IN, Knowledge
 from crashsite.environment import merge, read
 from crashsite.errors import UserError
+from crashsite.logs._continued import STAMPED, rejoined
 from crashsite.logs._lines import unwrapped
 from crashsite.logs._log import Log
 from crashsite.logs._source import CHUNK, Source, Unpacker, joined
@@ -37,12 +38,15 @@ def read_log(source: Source, name: str | None = None, knowledge: Knowledge = BUI
 
 
 def read_logs(
-    source: Source, name: str | None = None, knowledge: Knowledge = BUILT_IN
+    source: Source,
+    name: str | None = None,
+    knowledge: Knowledge = BUILT_IN,
+    tap: Callable[[Iterator[bytes]], Iterator[bytes]] = iter,
 ) -> Iterator[Log]:
-    """As `read_log`, but each file of an archive on its own."""
+    """As `read_log`, but each file of an archive on its own. Each text passes through `tap`."""
     unpacker, name = Unpacker(), _name(source, name)
     for inner, chunks in unpacker.texts(source, name):
-        log = _read(inner, chunks, knowledge)
+        log = _read(inner, tap(chunks), knowledge)
         for evidence in log.evidence:
             evidence.log = inner
         yield log
@@ -99,6 +103,8 @@ def _read(name: str, chunks: Iterator[bytes], knowledge: Knowledge) -> Log:
         if evidence := from_ips(data := joined(chunks, name)):
             return Log(name=name, evidence=[evidence])
         chunks = iter([data])
+    elif STAMPED.match(head):
+        chunks = rejoined(chunks)
     return read_text(name, chunks, knowledge)
 
 

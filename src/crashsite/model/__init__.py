@@ -13,8 +13,17 @@ from crashsite.model._crash import (
     ThreadStack,
 )
 from crashsite.model._environment import Comparison, Difference, Environment
+from crashsite.model._experiments import (
+    Amplifier,
+    Bisection,
+    Reproduction,
+    Skip,
+    Tally,
+    Verification,
+)
 from crashsite.model._findings import RECORD_MARK, Findings, Record
 from crashsite.model._history import (
+    CUT_SHORT,
     Coverage,
     DependencyWindow,
     Factor,
@@ -33,7 +42,10 @@ from crashsite.model._history import (
 )
 
 __all__ = [
+    "CUT_SHORT",
     "RECORD_MARK",
+    "Amplifier",
+    "Bisection",
     "Comparison",
     "Coverage",
     "Crash",
@@ -58,10 +70,14 @@ __all__ = [
     "Reading",
     "Record",
     "Regression",
+    "Reproduction",
     "Role",
+    "Skip",
     "Strength",
     "Subject",
     "Symptom",
+    "Tally",
     "ThreadStack",
     "Trend",
+    "Verification",
 ]

@@ -5,6 +5,9 @@ from msgspec import Struct
 from crashsite.model._crash import Crash, Kind, Strength
 from crashsite.model._environment import Environment
 
+CUT_SHORT = "cut short"
+"""Why a job is missing whose log was read as far as it goes."""
+
 
 class Job(Struct, kw_only=True, omit_defaults=True):
     """One attempt at one CI job, one file of a folder, or one `crashsite run`."""

@@ -47,7 +47,10 @@ def load(db: sqlite3.Connection) -> History:
         (data,) = db.execute("SELECT data FROM details WHERE job = ?", [int(ids[at])]).fetchone()
         return msgspec.json.decode(data, type=Job)
 
-    words = db.execute("SELECT * FROM words WHERE name != 'commit'")
+    words = db.execute(
+        "SELECT * FROM words WHERE name NOT IN ('commit', 'runner') UNION ALL SELECT * FROM words "
+        "WHERE id IN (SELECT runner FROM crashes JOIN jobs ON jobs.id = job)"
+    )
     setups = db.execute("SELECT id, data FROM setups")
     hits = db.execute("SELECT job, grp, kind, signature, strength, python_key, test FROM crashes")
     return History(

@@ -48,13 +48,14 @@ def open_store(
     `wait` is how many seconds another writer is waited for; `check` looks for damage first, even
     in a large store. Use the store from one thread.
     """
-    with connect(os.fspath(path or default_path()), create=create, wait=wait, check=check) as db:
-        yield Store(db, knowledge)
+    path = os.fspath(path or default_path())
+    with connect(path, create=create, wait=wait, check=check) as db:
+        yield Store(path, db, knowledge)
 
 
 class Store:
-    def __init__(self, db: sqlite3.Connection, knowledge: Knowledge) -> None:
-        self._db, self._knowledge = db, knowledge
+    def __init__(self, path: str, db: sqlite3.Connection, knowledge: Knowledge) -> None:
+        self.path, self._db, self._knowledge = path, db, knowledge
         # A stored diagnosis is a cache, which holds while the code and the tables stay the same.
         code = sorted(Path(diagnose.__file__).parent.glob("*.py"))
         rules = b"".join(map(Path.read_bytes, code)) + repr(knowledge).encode()
@@ -76,8 +77,9 @@ class Store:
             for reading in readings:
                 self._writer.add(reading)
 
-    def forget(self, key: str) -> None:
-        self._db.execute("DELETE FROM jobs WHERE key = ?", [key])
+    def forget(self, key: str, *, unless_read: bool = False) -> None:
+        query = "DELETE FROM jobs WHERE key = ? AND (missing IS NOT NULL OR NOT ?)"
+        self._db.execute(query, [key, unless_read])
 
     def stamps(self, keys: Sequence[str]) -> dict[str, str | None]:
         """Of the jobs, runs and archives among `keys` that the store has."""
@@ -96,7 +98,11 @@ class Store:
         return {name: (pattern, url) for name, pattern, url in rows}
 
     def add_dependency(self, name: str, pattern: str, url: str | None) -> None:
-        self._db.execute("REPLACE INTO dependencies VALUES (?, ?, ?)", [name, pattern, url])
+        self._db.execute(
+            "INSERT INTO dependencies VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE "
+            "SET pattern = excluded.pattern, url = coalesce(excluded.url, url)",
+            [name, pattern, url],
+        )
 
     def save_experiment(self, group: str, kind: str, result: object) -> None:
         """Keep the JSON result of `repro`, `bisect` or `verify` under a group's or family's id."""

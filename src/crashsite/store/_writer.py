@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import msgspec
 
-from crashsite.model import Crash, Reading
+from crashsite.model import CUT_SHORT, Crash, Reading
 
 _FILE_END = 9
 """Tests are told apart by their function and by this much of their file's name."""
@@ -48,6 +48,10 @@ class Writer:
         if old and reading.missing and not reading.crashes:
             has_crash = db.execute("SELECT 1 FROM crashes WHERE job = ?", old[:1]).fetchone()
             if old[1] is None or has_crash:  # What was read once outlives its log.
+                if reading.missing == CUT_SHORT:
+                    db.execute(
+                        "UPDATE jobs SET missing = ? WHERE id = ?", [reading.missing, old[0]]
+                    )
                 db.execute("UPDATE jobs SET stamp = ? WHERE id = ?", [reading.stamp, old[0]])
                 return
         if old or reading.replaces:

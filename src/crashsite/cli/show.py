@@ -1,0 +1,32 @@
+"""`crashsite show`."""
+
+import click
+
+from crashsite.cli.groups import store_option
+
+
+@click.command("show")
+@click.argument("group")
+@store_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("-v", "--verbose", is_flag=True, help="Show every frame and occurrence.")
+def command(group: str, store: str | None, as_json: bool, verbose: bool) -> None:
+    """Show one crash's stack, its occurrences, and what to run next.
+
+    GROUP is the id of a group or a family from `crashsite groups`, or the start of one.
+
+    \b
+    Example:
+      crashsite show 767d57280d
+    """
+    from crashsite import render
+    from crashsite.config import load_knowledge
+    from crashsite.store import open_store
+
+    knowledge = load_knowledge()
+    with open_store(store, knowledge) as opened:
+        found = opened.subject(group)
+    if as_json:
+        render.show(render.to_json(found))
+    else:
+        render.show(render.subject(found, verbose=verbose, knowledge=knowledge))

@@ -1,0 +1,106 @@
+"""`crashsite sweep`."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from crashsite.cli.groups import store_option
+
+if TYPE_CHECKING:
+    from crashsite.sweep import Tally
+
+
+@click.command("sweep")
+@click.argument("source")
+@click.option("--since", metavar="DATE", help="As 2026-09-29, 2026-09-29T12:00Z or 7d; in UTC.")
+@click.option("--until", metavar="DATE", help="Likewise. The whole of that day is included.")
+@click.option("--branch", metavar="NAME", help="Only runs of this branch.")
+@click.option("--workflow", metavar="NAME", multiple=True, help="By its name or file name.")
+@click.option("--job", metavar="NAME", multiple=True, help="By a part of its name, or a glob.")
+@click.option(
+    "--dependency",
+    metavar="NAME=REGEX",
+    multiple=True,
+    help="Take a dependency's commit from each log, as the pattern's group.",
+)
+@click.option("--api-url", metavar="URL", help="Of GitHub Enterprise or your own GitLab.")
+@click.option("--scheduler", metavar="ADDRESS", help="Fetch and read on this Dask cluster.")
+@store_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(
+    source: str,
+    since: str | None,
+    until: str | None,
+    branch: str | None,
+    workflow: tuple[str, ...],
+    job: tuple[str, ...],
+    dependency: tuple[str, ...],
+    api_url: str | None,
+    scheduler: str | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Read the log of every CI job, and group the crashes.
+
+    SOURCE is github:OWNER/REPO, gitlab:GROUP/PROJECT, a folder or an archive. Green jobs and
+    earlier attempts are read too. A second sweep fetches only what is new.
+
+    \b
+    Examples:
+      crashsite sweep github:NVIDIA/cuda-python --since 7d --job 'Test win-64'
+      crashsite sweep ci-logs/
+    """
+    from msgspec import structs
+
+    from crashsite import render
+    from crashsite.config import load_dependencies, load_knowledge
+    from crashsite.store import open_store
+    from crashsite.sweep import Filters, open_source, parse_time, sweep
+
+    filters = Filters(parse_time(since), parse_time(until, end=True), branch, workflow, job)
+    opened, knowledge = open_source(source, filters, api_url), load_knowledge()
+    dependencies = load_dependencies(dependency)
+    try:
+        with open_store(store, knowledge, create=True, check=True) as history:
+            for name, each in dependencies.items():
+                history.add_dependency(name, each.pattern, each.url)
+            with _progress("files" if isinstance(opened, str) else "runs") as progress:
+                tally = sweep(opened, filters, history, knowledge, scheduler, progress)
+            found = history.overview()
+    except KeyboardInterrupt:
+        click.echo("crashsite: interrupted. The same command goes on from here.", err=True)
+        os._exit(130)  # The store is closed, and the downloads are not worth waiting for.
+    if as_json:
+        render.show(render.to_json(structs.asdict(found) | {"sweep": tally}))
+        return
+    line = f"Logs read in this sweep: {tally.read:,}."
+    if tally.api_calls:
+        each_job = f" ({tally.api_calls / tally.jobs:.2f} a job)" if tally.jobs else ""
+        line += f" API calls: {tally.api_calls:,}{each_job}."
+    if not tally.runs and not isinstance(opened, str):
+        line += " No run matches; the service may have deleted old ones."
+    render.show(f"{line}\n{render.overview(found, store=store)}")
+
+
+@contextmanager
+def _progress(unit: str) -> Iterator[Callable[["Tally"], None]]:
+    drawn, terminal = 0.0, sys.stderr.isatty()
+
+    def draw(tally: "Tally") -> None:
+        nonlocal drawn
+        if terminal and time.monotonic() - drawn > 0.1:
+            drawn = time.monotonic()
+            done = f"{tally.runs_done:,} of {tally.runs:,} {unit}"
+            line = f"{done}, {tally.read:,} logs read, {tally.crashes:,} crashes"
+            click.echo(f"\r{line:<70}", nl=False, err=True)
+
+    try:
+        yield draw
+    finally:
+        if drawn:
+            click.echo(f"\r{'':<70}\r", nl=False, err=True)

@@ -1,0 +1,66 @@
+"""The tasks that talk to a service. They may run on another machine, and record nothing."""
+
+import zipfile
+from collections import Counter
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+from crashsite.errors import UserError
+from crashsite.model import Job
+from crashsite.sweep._http import Unread, calls_made
+from crashsite.sweep._service import Listed, Run, Service
+from crashsite.sweep._survey import AT_ONCE, EMPTY, NOT_TEXT, Findings, Settings, survey
+
+_IN_MEMORY = 2 << 20
+
+
+def list_jobs(service: Service, run: Run) -> tuple[list[Listed] | str, int]:
+    """The jobs, or why they could not be listed; and the API calls that it took."""
+    try:
+        return service.jobs(run), calls_made()
+    except Unread as error:
+        return ("not found" if error.status == 404 else error.reason), calls_made()
+
+
+def read_job(service: Service, listed: Listed, settings: Settings) -> tuple[list[Findings], int]:
+    with SpooledTemporaryFile(_IN_MEMORY) as file:
+        try:
+            service.api.fetch(service.log_url(listed.id), file)
+            found = _read(file, listed.job, settings)
+        except Unread as error:
+            found = Findings(listed.job, error.reason)
+    return [found], calls_made()
+
+
+def read_archive(
+    service: Service, url: str, jobs: list[Listed], settings: Settings
+) -> tuple[list[Findings], int]:
+    """Those of `jobs` that the archive surely has. It is only a short cut, so it may have none."""
+    found = []
+    with (
+        suppress(Unread, zipfile.BadZipFile, RuntimeError),
+        SpooledTemporaryFile(_IN_MEMORY) as file,
+    ):
+        service.api.fetch(url, file, tries=2)
+        with zipfile.ZipFile(file) as archive:
+            names = [(service.member(name), name) for name in archive.namelist()]
+            files, copies = dict(names), Counter(member for member, _ in names)
+            for listed in jobs:
+                if copies[listed.member] == 1:
+                    with archive.open(files[listed.member]) as member:
+                        found.append(_read(member, listed.job, settings))
+    return [each for each in found if not each.missing], calls_made()
+
+
+def _read(file: IO[bytes], job: Job, settings: Settings) -> Findings:
+    with AT_ONCE:
+        try:
+            first, *others = [*survey(file, job, settings)] or [Findings(job, EMPTY)]
+        except UserError:
+            return Findings(job, NOT_TEXT)
+    for other in others:  # The log came packed.
+        first.missing = first.missing or other.missing
+        if first.log and other.log:
+            first.log.evidence += other.log.evidence
+    return first

@@ -1,0 +1,179 @@
+"""Sweep a folder or an archive. Each text in it is one job."""
+
+import os
+import re
+import zipfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from msgspec import structs
+
+from crashsite.errors import UserError
+from crashsite.model import Job
+from crashsite.sweep._filters import Filters
+from crashsite.sweep._recorder import NOT_YET, Recorder
+from crashsite.sweep._survey import AT_ONCE, EMPTY, NOT_TEXT, Findings, Settings, survey
+from crashsite.sweep._tasks import Task, work
+
+T = TypeVar("T")
+_BATCH = 50
+_ARCHIVE = re.compile(r"(?i)\.(?:zip|t[gbx]z2?|tar(?:\.\w+)?)$")
+_NO_LOG = re.compile(
+    r"(?i)(?:\.(?:png|jpe?g|gif|svg|pdf|whl|so|dll|pyd|pyc|dmp|db(?:-\w+)?)"
+    r"|(?:^|[\\/:])(?:\.git\w*|\.DS_Store|\._[^\\/]*|\.coverage[^\\/]*))$"
+)
+_STEP = re.compile(r"(.*[\\/:]|)([^\\/:]+)[\\/](?:\d+_[^\\/]*|system)\.txt")
+_WHOLE = re.compile(r"(.*[\\/:]|)-?\d+_([^\\/:]+)\.txt")
+
+
+class File(NamedTuple):
+    path: str
+    name: str
+    modified: int
+    stamp: str
+
+    @property
+    def job(self) -> Job:
+        return Job(key=f"file:{_text(self.path)}", name=_text(self.name))
+
+
+def _text(path: str) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _repeats(names: list[str]) -> set[str]:
+    """GitHub's download of a run has each job whole, and then again step by step."""
+    wholes = {match.groups() for name in names if (match := _WHOLE.fullmatch(name))}
+    return {name for name in names if (step := _STEP.fullmatch(name)) and step.groups() in wholes}
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    items = iter(items)
+    while batch := list(islice(items, _BATCH)):
+        yield batch
+
+
+def _texts(file: File, settings: Settings) -> Iterator[Findings]:
+    whole = file.job
+    try:
+        for found in survey(file.path, whole, settings):
+            name = found.log.name if found.log else whole.name
+            started = found.job.started or file.modified
+            key = whole.key + name.removeprefix(whole.name)
+            found.job = structs.replace(
+                found.job, key=key, name=name, url=key[5:], created=started, started=started
+            )
+            if not _NO_LOG.search(name):
+                yield found
+        for member in _empty_members(file.path):
+            job = Job(
+                key=f"{whole.key}:{member}", name=f"{whole.name}:{member}", started=file.modified
+            )
+            if not _NO_LOG.search(member):
+                yield Findings(job, EMPTY)
+    except UserError as error:
+        whole.started = file.modified
+        yield Findings(whole, NOT_TEXT if "binary" in str(error) else "unreadable")
+
+
+def _empty_members(path: str) -> list[str]:
+    """The reader passes over them, but each is a job without a log."""
+    if path.lower().endswith(".zip"):
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return [e.filename for e in archive.infolist() if not e.file_size and not e.is_dir()]
+    return []
+
+
+def read_files(files: list[File], settings: Settings) -> list[tuple[File, list[Findings]]]:
+    with AT_ONCE:
+        return [(file, list(_texts(file, settings))) for file in files]
+
+
+class FolderSweep:
+    def __init__(self, root: str, filters: Filters, recorder: Recorder) -> None:
+        self._root, self._filters, self._recorder = os.path.realpath(root), filters, recorder
+        self._store, self._tally = recorder.store, recorder.tally
+        self._own = os.path.realpath(recorder.store.path)
+
+    def sweep(self, executor: Executor) -> None:
+        files = self._new_files()
+        self._tally.runs = len(files)
+        self._recorder.add((Findings(file.job, NOT_YET), None) for file in files)
+        plain = (file for file in files if not _ARCHIVE.search(file.path))
+        settings = self._recorder.settings
+        tasks = (Task(read_files, (batch, settings), self._read) for batch in _batches(plain))
+        work(executor, self._store, tasks, deque())
+        # An archive is read in one pass, so here, where each part of it is stored as it comes.
+        for file in files:
+            if _ARCHIVE.search(file.path):
+                self._record(file, _texts(file, settings))
+
+    def _new_files(self) -> list[File]:
+        paths = [path for path in self._paths() if not _NO_LOG.search(path)]
+        repeats, files = _repeats(paths), []
+        base = self._root if os.path.isdir(self._root) else os.path.dirname(self._root)
+        part = f" {self._filters}" if any(self._filters) else ""
+        for path in paths:
+            name = path[len(base) :].lstrip(os.sep).replace(os.sep, "/")
+            if path in repeats or re.sub(r"-(?:wal|shm|journal)$", "", path) == self._own:
+                continue
+            if _ARCHIVE.search(path) or self._filters.wants_job(name):
+                status = os.stat(path) if os.path.exists(path) else None
+                version = status and f"{status.st_size} {status.st_mtime_ns}"
+                stamp = f"{self._recorder.stamp} {version}{part}"
+                files.append(File(path, name, int(status.st_mtime) if status else 0, stamp))
+        if not paths:
+            raise UserError(f"{self._root} holds no logs")
+        stamps = self._store.stamps([f"{file.job.key}/done" for file in files])
+        return [
+            file
+            for file in files
+            if stamps.get(f"{file.job.key}/done") not in (file.stamp, file.stamp.removesuffix(part))
+        ]
+
+    def _paths(self) -> Iterator[str]:
+        if not os.path.isdir(self._root):
+            yield self._root
+        closed: list[OSError] = []
+        seen = set()
+        for folder, folders, names in os.walk(self._root, onerror=closed.append, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if name not in (".git", "__pycache__"))
+            for name in sorted(names):
+                path = os.path.join(folder, name)
+                if os.path.isfile(path) or not os.path.exists(path):  # A pipe would never end.
+                    yield path
+        yield from (error.filename for error in closed if os.path.isdir(error.filename))
+
+    def _read(self, results: list[tuple[File, list[Findings]]]) -> None:
+        for file, findings in results:
+            self._record(file, findings)
+
+    def _record(self, file: File, findings: Iterable[Findings]) -> None:
+        keys, whole = [], True
+        for batch in _batches(findings):
+            wanted = [
+                found
+                for found in batch
+                if self._filters.in_window(found.job.started)
+                and (self._filters.wants_job(found.job.name) or found.job.key == file.job.key)
+            ]
+            self._tally.jobs += len(wanted)
+            keys += [found.job.key for found in wanted]
+            whole = whole and all(found.missing != "unreadable" for found in batch)
+            self._recorder.add(((found, None) for found in wanted), files=True)
+        with self._store.together():
+            for key in _repeats(keys):
+                self._store.forget(key)
+            if file.job.key not in keys:
+                self._store.forget(file.job.key, unless_read=True)
+            if whole:
+                self._store.finish(f"{file.job.key}/done", file.stamp)
+        self._tally.runs_done += 1

@@ -1,0 +1,175 @@
+"""GitLab CI, on gitlab.com and self-managed."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import TypeVar
+from urllib.parse import quote, urlsplit
+
+from msgspec import UNSET, Struct, UnsetType, structs
+
+from crashsite.analysis.history import iso
+from crashsite.errors import UserError
+from crashsite.model import Job
+from crashsite.sweep._filters import Filters, seconds
+from crashsite.sweep._http import EXPIRED, Api, Unread
+from crashsite.sweep._service import (
+    UNFINISHED,
+    Listed,
+    Run,
+    Service,
+    api_address,
+    find_token,
+    first_variable,
+    patiently,
+)
+
+T = TypeVar("T")
+_ADDRESSES = ("GITLAB_API_URL", "GITLAB_URL", "GITLAB_HOST", "CI_API_V4_URL", "CI_SERVER_URL")
+_TOKENS = ("GITLAB_TOKEN", "GITLAB_ACCESS_TOKEN", "GITLAB_PRIVATE_TOKEN", "GL_TOKEN")
+_OVER = (None, "success", "failed", "canceled", "skipped")
+_NEVER_RAN = ("skipped", "manual", "created", "scheduled")
+
+
+class _Pipeline(Struct):
+    id: int
+    project_id: int | None = None
+    sha: str | None = None
+    ref: str | None = None
+    status: str | None = None
+    source: str | None = None
+    name: str | None = None
+    created_at: str | None = None
+    updated_at: str | None = None
+    web_url: str | None = None
+
+
+class _Runner(Struct):
+    description: str | None = None
+
+
+class _Job(Struct):
+    id: int
+    name: str | None = None
+    status: str | None = None
+    started_at: str | UnsetType | None = UNSET
+    erased_at: str | None = None
+    runner: _Runner | None = None
+    tag_list: list[str] | None = None
+    web_url: str | None = None
+
+
+class _Bridge(Struct):
+    downstream_pipeline: _Pipeline | None = None
+
+
+def connect(project: str, address: str | None) -> "GitLab":
+    if not re.fullmatch(r"\d+|[\w.+-]+(?:/[\w.+-]+)+", project):
+        raise UserError(f"gitlab:{project} is not of the form gitlab:GROUP/PROJECT")
+    address = address or first_variable(*_ADDRESSES) or "gitlab.com"
+    base = api_address(address if "://" in address else f"https://{address}")
+    base = base.removesuffix("/api/v4") + "/api/v4"
+    token = find_token(_TOKENS, ["glab", "config", "get", "token", "--host", urlsplit(base).netloc])
+    return GitLab(Api(base, token, "Set GITLAB_TOKEN to one with the scope read_api."), project)
+
+
+class GitLab(Service):
+    @property
+    def _path(self) -> str:
+        return f"/projects/{quote(self.project, safe='')}"
+
+    def _list(self, path: str, form: type[list[T]], **query: str) -> list[T]:
+        pages = partial(self.api.pages, self._path + path, form)
+        return patiently(lambda size: [each for page in pages(size, **query) for each in page])
+
+    def runs(self, filters: Filters) -> Iterator[Run | Unread]:
+        # Asking by the last change also finds a job that was retried in an older pipeline.
+        asked = {
+            "updated_after": filters.since and iso(filters.since - 1),
+            "created_before": filters.until and iso(filters.until + 1),
+            "ref": filters.branch,
+        }
+        query = {name: value for name, value in asked.items() if value}
+        try:
+            pipelines = self._list("/pipelines", list[_Pipeline], **query)
+        except Unread as error:
+            yield error
+            return
+        try:
+            children = self._list("/pipelines", list[_Pipeline], **query, source="parent_pipeline")
+        except Unread:
+            children = []
+        # Servers before 17.0 list no child pipelines, so each parent has to be asked.
+        bridges = not {child.id for child in children} - {parent.id for parent in pipelines}
+        for pipeline in pipelines + children:
+            created, since = seconds(pipeline.created_at), filters.since or 0
+            late = not filters.in_window(created)
+            if (
+                (not late or created < since <= seconds(pipeline.updated_at))
+                and filters.branch in (None, pipeline.ref or filters.branch)
+                and filters.wants_workflow(pipeline.name)
+            ):
+                yield structs.replace(self._run(pipeline), late=late, bridges=bridges)
+
+    def _run(self, pipeline: _Pipeline) -> Run:
+        request = re.match(r"refs/merge-requests/(\d+)", pipeline.ref or "")
+        proposed = request or "_request" in (pipeline.source or "")
+        project, found, _ = (pipeline.web_url or "").partition("/-/")
+        project = project if found else f"{self.api.base.removesuffix('/api/v4')}/{self.project}"
+        like = Job(
+            key=f"{self.key}/run/{pipeline.id}",
+            name=pipeline.name or f"pipeline {pipeline.id}",
+            url=pipeline.web_url,
+            project=f"{project}/-",
+            workflow=pipeline.name,
+            commit=pipeline.sha,
+            branch=pipeline.ref,
+            event=pipeline.source,
+            pull_request=int(request[1]) if request else None,
+            on_branch=not proposed,
+            created=seconds(pipeline.created_at),
+            started=seconds(pipeline.created_at),
+        )
+        version = pipeline.updated_at if pipeline.status in _OVER else None
+        return Run(id=pipeline.id, like=like, version=version)
+
+    def jobs(self, run: Run, depth: int = 0) -> list[Listed]:
+        jobs = self._list(f"/pipelines/{run.id}/jobs", list[_Job], include_retried="true")
+        attempts: dict[str | None, int] = {}
+        listed = []
+        for _, job in sorted({job.id: job for job in jobs}.items()):
+            if job.status in _NEVER_RAN or (job.status == "canceled" and job.started_at is None):
+                continue
+            attempts[job.name] = attempts.get(job.name, 0) + 1
+            record = structs.replace(
+                run.like,
+                key=f"{self.key}/job/{job.id}",
+                name=job.name or f"job {job.id}",
+                url=job.web_url or f"{run.like.project}/jobs/{job.id}",
+                attempt=attempts[job.name],
+                started=seconds(job.started_at or None) or run.like.created,
+                conclusion=job.status,
+                labels=job.tag_list or [],
+                runner=job.runner and job.runner.description,
+            )
+            missing = EXPIRED if job.erased_at else None if job.status in _OVER else UNFINISHED
+            listed.append(Listed(job.id, record, missing))
+        for child in self._children(run) if run.bridges and depth < 2 else ():
+            listed += self.jobs(child, depth + 1)
+        return listed
+
+    def _children(self, run: Run) -> Iterator[Run]:
+        try:
+            bridges = self._list(f"/pipelines/{run.id}/bridges", list[_Bridge])
+        except Unread as error:
+            if error.status != 404:
+                raise
+            return
+        for child in filter(None, (bridge.downstream_pipeline for bridge in bridges)):
+            found = self._run(child)
+            # Any other is another project's pipeline, or one that is listed in its own right.
+            if child.sha in (None, run.like.commit) and found.like.project == run.like.project:
+                yield structs.replace(run, id=child.id)
+
+    def log_url(self, job: int) -> str:
+        return f"{self.api.base}{self._path}/jobs/{job}/trace"

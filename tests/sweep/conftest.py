@@ -1,0 +1,1 @@
+from ci_fixtures import ci, here  # noqa: F401
