@@ -63,12 +63,12 @@ def overhead(folder):
         compare(f"{count} tests", commands, folder, f"{count} passed", 9)
 
 
-def crashing(folder, prelude):
+def crashing(folder, prelude, crash="ctypes.string_at(0)"):
     (folder / "test_it.py").write_text(
         f"import ctypes, threading, time, pytest\n{prelude}\n"
         "@pytest.mark.parametrize('i', range(200))\n"
         "def test(i):\n"
-        "    if i % 10 == 5: ctypes.string_at(0)\n"
+        f"    if i % 10 == 5: {crash}\n"
     )
 
 
@@ -82,26 +82,50 @@ def recovery(folder):
         ("fork is unsafe, import waits", "time.sleep(2)" + thread, {}),
     ):
         crashing(folder, prelude)
-        compare(f"20 crashes, {title}", commands | peers, folder, "20 failed, 180 passed", 2)
+        compare(f"20 crashes, {title}", commands | peers, folder, "20 failed, 180 passed", 1)
+
+
+JOB = """
+import ctypes, sys, time, torch
+x = torch.ones(1000); (x + x).sum()
+ctypes.c_void_p.from_address(x.untyped_storage()._cdata + 16).value = 64
+if sys.argv[1:]:
+    libc = ctypes.CDLL(None)
+    libc.prctl(0x59616D61, ctypes.c_long(-1))  # Let gdb attach,
+    libc.signal(11, libc.pause)  # and wait for it at the fault.
+print(time.time(), file=open("fault", "w"), flush=True)
+print(flush=True)
+x.sum()
+"""
 
 
 def torch(folder):
     """From the moment before the fault until the tool has printed the stack and ended."""
-    (folder / "job.py").write_text(
-        "import ctypes, time, torch\n"
-        "x = torch.ones(1000); (x + x).sum()\n"
-        "ctypes.c_void_p.from_address(x.untyped_storage()._cdata + 16).value = 64\n"
-        "open('fault', 'w').write(repr(time.time()))\n"
-        "x.sum()\n"
-    )
+    (folder / "job.py").write_text(JOB)
     job = [os.environ["TORCH_PYTHON"], "job.py"]
-    gdb = ["gdb", "-q", "-batch", "-ex", "run", "-ex", "bt", "--args"]
-    best = {}
-    for name, prefix in 3 * [("crashsite", RUN), ("gdb", gdb)]:
-        whole = timed([*prefix, *job], folder, "libtorch_cpu")
-        after = time.time() - float((folder / "fault").read_text())
-        best[name] = min(best.get(name, (after, whole)), (after, whole))
-    print("PyTorch:", "   ".join(f"{k} {a:.2f} s ({b:.1f} s in all)" for k, (a, b) in best.items()))
+    gdb = ["gdb", "-q", "-batch"]
+
+    def attached():
+        with subprocess.Popen([*job, "wait"], cwd=folder, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            timed([*gdb, "-p", str(process.pid), "-ex", "bt"], folder, "libtorch_cpu")
+            process.kill()
+
+    ways = {
+        "crashsite": lambda: timed([*RUN, *job], folder, "libtorch_cpu"),
+        "gdb attached at the fault": attached,
+        "gdb from the start": lambda: timed(
+            [*gdb, "-ex", "run", "-ex", "bt", "--args", *job], folder, "libtorch_cpu"
+        ),
+    }
+    rows = {name: [] for name in ways}
+    for name in 3 * list(ways):
+        start = time.time()
+        ways[name]()
+        end = time.time()
+        rows[name].append((end - float((folder / "fault").read_text()), end - start))
+    for name, times in rows.items():
+        print("PyTorch, {}: {:.2f} s after the fault, {:.1f} s in all".format(name, *min(times)))
 
 
 def memory(folder):

@@ -16,7 +16,7 @@ TOOLS = ROOT / ".tools"
 UV = Path(sys.executable).with_name("uv")
 
 PYTHONS = {
-    "3.9": (["python=3.9"], ["pytest==7.0.*", "pytest-xdist"]),
+    "3.9": (["python=3.9"], ["pytest==7.0.*", "pluggy==1.0.*", "pytest-xdist"]),
     "3.12": (["python=3.12"], ["pytest==8.*", "pytest-xdist"]),
     "3.14t": (["python-freethreading=3.14"], ["pytest==9.*", "pytest-xdist"]),
 }

@@ -1,10 +1,13 @@
 """`run --cpu`, under a real QEMU."""
 
 import os
+import subprocess
 
 import pytest
 import scenarios
 from live import TOOLS
+
+from crashsite.binaries._cpus import _models
 
 
 @pytest.fixture
@@ -49,6 +52,13 @@ def test_children_stay_on_that_cpu_and_a_newer_one_passes(emulated):
     assert [(c["role"], c["native_module"]) for c in result.crashes] == [("child", "faults.so")] * 2
     emulated.options = ["--cpu", "haswell"]
     assert emulated.run(command).stdout.startswith("0 0 ")
+
+
+def test_qemu_knows_each_model():
+    for cpu in {cpu for cpu in _models().values() if cpu.qemu}:
+        qemu = [TOOLS / "qemu/usr/bin/qemu-x86_64", "-cpu", f"{cpu.qemu},check=off", "/bin/true"]
+        done = subprocess.run(qemu, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b""), cpu.name
 
 
 def test_a_hang(emulated):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 import scenarios
-from windows import WindowsProject
+from windows_project import WindowsProject
 
 
 @pytest.mark.parametrize(

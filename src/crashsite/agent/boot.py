@@ -27,6 +27,10 @@ _dump: int | None = None
 
 def start(settings: dict[str, Any]) -> None:
     link.settings.update(settings)
+    if settings.get("trial"):
+        from . import trial
+
+        trial.start(settings["trial"])
     if protocol.OWNER in os.environ and os.path.exists(
         os.path.join(settings["workspace"], "traced")
     ):

@@ -27,6 +27,10 @@ def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict
     if not ours:
         return original(args, plugins, **options)
     watch: Watch = ours[0]
+    if link.settings.get("trial"):
+        from .trial_plugin import Trial
+
+        ours.append(Trial(watch.session, _script(sys._getframe(2)) is not None))
     try:
         return original(args, [*(plugins or ()), *ours], **options)
     except BaseException:

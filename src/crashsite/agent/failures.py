@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from . import boot, forking, link
+from .wrapping import outermost_wrapper
 
 _OUTPUT_LIMIT = 1 << 18
 
@@ -44,14 +45,15 @@ class Failures:
 
         return invoke_excepthook
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, None]:
-        outcome = yield
+    @outermost_wrapper
+    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
+        report = yield
         if call.excinfo is None:
             self._passed_any |= call.when == "call"
-        elif outcome.excinfo is None and self._gpu_fault is None:
+        elif self._gpu_fault is None:
             with suppress(Exception):
-                self._examine(call.excinfo.value, outcome.get_result())
+                self._examine(call.excinfo.value, report)
+        return report
 
     def _examine(self, error: BaseException, report: pytest.TestReport) -> None:
         if report.skipped and not hasattr(report, "wasxfail"):
@@ -105,7 +107,7 @@ class Failures:
         if not functions:
             return
         cases = {
-            item.nodeid: {name: _label(value) for name, value in item.callspec.params.items()}
+            item.nodeid: {name: label(value) for name, value in item.callspec.params.items()}
             for item in getattr(session, "items", ())
             if hasattr(item, "callspec") and item.nodeid.partition("[")[0] in functions
         }
@@ -115,7 +117,7 @@ class Failures:
         self._ask("cases", cases=cases, ran=[x for x in ran if x.partition("[")[0] in functions])
 
 
-def _label(value: object) -> str:
+def label(value: object) -> str:
     try:
         return str(getattr(value, "__name__", value))[:80]
     except Exception:

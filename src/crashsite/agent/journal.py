@@ -7,31 +7,50 @@ Records are tuples that begin with their kind:
     (REPORT, fields) or (RICH_REPORT, what pytest_report_to_serializable gave)
     (WARNING, ...), (STATE, name, value)   what reports do not carry
     (END,)
+
+The file is mapped, so a record costs no system call. It counts once the length at the file's
+start includes it.
 """
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Mapping
-from os import write
 from typing import Any
 
 import pytest
 
 from . import link, protocol
+from .protocol import JOURNAL_LENGTH
 
 PLAN, START, REPORT, RICH_REPORT, WARNING, STATE, END = range(7)
 
 Record = tuple[Any, ...]
+
+START_OF_RECORDS = JOURNAL_LENGTH.size
+_GROWTH = 1 << 20
 
 
 class Journal:
     def __init__(self, session: int) -> None:
         self._session = session
         self._path = link.session_file(session, "journal")
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-        self._fd = os.open(self._path, flags, 0o600)
         self.writing = True
+        self._map: mmap.mmap | bytearray = bytearray(START_OF_RECORDS)
+        self._make_room(START_OF_RECORDS)
+
+    def _make_room(self, size: int) -> None:
+        try:
+            with open(self._path, "a+b") as file:
+                if file.tell() <= size:
+                    # Real bytes, not a hole: a full disk must fail here and not as a later SIGBUS.
+                    file.write(bytes(size - file.tell() + _GROWTH))
+                    file.flush()
+                self._map = mmap.mmap(file.fileno(), 0)
+        except OSError as error:
+            self.writing = False
+            link.ask("no_journal", session=self._session, reason=error.strerror)
 
     def add(self, *record: Any) -> None:
         if not self.writing:
@@ -40,19 +59,21 @@ class Journal:
             data = protocol.pack(record)
         except ValueError:
             data = protocol.pack(_plain(record))
-        try:
-            while data:
-                data = data[write(self._fd, data) :]
-        except OSError as error:
-            self.writing = False
-            link.ask("no_journal", session=self._session, reason=error.strerror)
+        start = START_OF_RECORDS + JOURNAL_LENGTH.unpack_from(self._map)[0]
+        end = start + len(data)
+        if end > len(self._map):
+            self._make_room(end)
+        if self.writing:
+            self._map[start:end] = data
+            self.truncate(end - START_OF_RECORDS)
 
     def add_report(self, config: pytest.Config, report: pytest.TestReport) -> None:
         if not self.writing:
             return
         if report.longrepr is None and type(report) is pytest.TestReport:
             # Most reports: a quarter of the cost of pytest's own serialization.
-            fields = {**report.__dict__, "nodeid": report.nodeid}
+            fields = report.__dict__.copy()
+            fields["nodeid"] = report.nodeid
             fields.pop("_id", None)
             kind = REPORT
         else:
@@ -64,15 +85,18 @@ class Journal:
     def read(self, start: int) -> list[tuple[Record, int]]:
         """The complete records from an offset on, each with the offset of its end."""
         with open(self._path, "rb") as file:
-            file.seek(start)
-            return [(record, start + end) for record, end in protocol.unpack(file.read())]
+            (length,) = JOURNAL_LENGTH.unpack(file.read(START_OF_RECORDS))
+            file.seek(start, os.SEEK_CUR)
+            data = file.read(length - start)
+        return [(record, start + end) for record, end in protocol.unpack(data)]
 
     def truncate(self, size: int) -> None:
-        os.truncate(self._path, size)
+        # Not `pack_into`, which clears the field first.
+        self._map[:START_OF_RECORDS] = JOURNAL_LENGTH.pack(size)
 
     def close(self) -> None:
         self.writing = False
-        os.close(self._fd)
+        self._map = bytearray(START_OF_RECORDS)
 
 
 def load_report(config: pytest.Config, record: Record) -> pytest.TestReport:

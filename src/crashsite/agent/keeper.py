@@ -16,7 +16,7 @@ from typing import NoReturn, Protocol
 
 from . import boot, forking, link, signals
 
-_POLL = 0.02
+_POLL = 0.05
 
 
 class Starter(Protocol):

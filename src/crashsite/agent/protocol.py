@@ -1,13 +1,15 @@
 """What the agent and the supervisor share: message framing and file names.
 
 A message is a dict of built-in values, marshalled, behind its length. The two ends may be
-different Python versions; marshal's format 4 is common to all of them and costs no import.
+different Python versions; marshal's format 2 is common to all of them, is the quickest to
+write, and costs no import.
 """
 
 from __future__ import annotations
 
 import marshal
 import os
+from _struct import Struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 TIMEOUT = 120.0
+JOURNAL_LENGTH = Struct("<Q")
 
 OWNER = "CRASHSITE_OWNER"
 """Set by a process that runs tests, to its id: what inherits it is a child of a test."""
@@ -32,7 +35,7 @@ def is_exception_code(status: int) -> bool:
 
 
 def pack(value: Any) -> bytes:
-    body = marshal.dumps(value, 4)
+    body = marshal.dumps(value, 2)
     return len(body).to_bytes(4, "little") + body
 
 

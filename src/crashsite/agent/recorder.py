@@ -92,9 +92,9 @@ class Recorder:
         return forking.obstacle() in (None, forking.CHILDREN)
 
     def began(self, item: pytest.Item) -> None:
-        self._state.item = item
-        planned = self.planned_ids.get(item, item.nodeid)
-        self.journal.add(journal.START, planned, item.nodeid, item.location)
+        self._state.item, nodeid = item, item.nodeid
+        planned = self.planned_ids.get(item, nodeid) if self.planned_ids else nodeid
+        self.journal.add(journal.START, planned, nodeid, item.location)
 
     def ended(self, item: pytest.Item) -> None:
         self.journal.add(journal.END)

@@ -13,6 +13,7 @@ from .captured import CaptureFiles
 from .failures import Failures
 from .reporting import collection_failure
 from .saved_coverage import SavedCoverage
+from .wrapping import outermost_wrapper
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -93,14 +94,15 @@ class Watch:
         self.marker.enter(position.BETWEEN)
         yield
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
+    @outermost_wrapper
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
         self.marker.enter(position.SETUP, item.nodeid)
         if self.recorder:
             self.recorder.began(item)
-        outcome = yield
-        if outcome.excinfo is not None:
-            return
+        result = yield
         if self.recorder:
             self.recorder.ended(item)
         self.marker.enter(position.BETWEEN)
@@ -108,6 +110,7 @@ class Watch:
         self.coverage.save(force=restart)
         if restart:
             self.failures.leave(item)
+        return result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from crashsite.diagnose._frames import Blame, name_of, owner
+from crashsite.diagnose._frames import Blame, owner, short_name
 from crashsite.diagnose._match import known_cause, telling_line
 from crashsite.diagnose._messages import gist
 from crashsite.diagnose._older_cpus import older_cpu_checks
@@ -121,7 +121,7 @@ def _where(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) 
 
 
 def _describe(frame: NativeFrame) -> str:
-    name = name_of(frame)
+    name = short_name(frame)
     if name and frame.module:
         return f"{name} ({frame.module})"
     return name or frame.module or "unknown code"

@@ -13,6 +13,7 @@ from crashsite.model import NativeFrame, PythonFrame
 _EVAL_LOOP = re.compile(r"_?PyEval_EvalFrame|_TAIL_CALL_")
 TERMINATE = ("terminate", "std::terminate", "std::__terminate", "__cxxabiv1::__terminate")
 _THROW = ("__cxa_throw", "__cxa_rethrow", "_CxxThrowException", "CxxThrowException")
+_TEMPLATE = re.compile(r"(?<=\w)<[^<>]*>")
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
 
@@ -48,6 +49,14 @@ def _holds(patterns: tuple[str, ...], text: str | None) -> bool:
 
 def name_of(frame: NativeFrame) -> str | None:
     return frame.function if frame.trusted else None
+
+
+def short_name(frame: NativeFrame) -> str | None:
+    """Without template arguments."""
+    name = name_of(frame)
+    while name and (shorter := _TEMPLATE.sub("", name)) != name:
+        name = shorter
+    return name
 
 
 def is_system(frame: NativeFrame, knowledge: Knowledge) -> bool:

@@ -14,6 +14,7 @@ from crashsite.diagnose._frames import (
     is_interpreter,
     name_of,
     owner,
+    short_name,
 )
 from crashsite.diagnose._messages import gist
 from crashsite.diagnose._schema import Knowledge
@@ -21,7 +22,6 @@ from crashsite.model import Evidence, Kind, NativeFrame, Strength
 
 _STACK_IS_CHANCE = ("killed", "gpu-fault")
 """Kinds whose native stack shows only where the process happened to be."""
-_TEMPLATE = re.compile(r"(?<=\w)<[^<>]*>")
 _MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib|exe).*)?$")
 _WAITS = re.compile(
     r"(?i)[\\/](?:lib|python[\d.]+t?)[\\/](?:(?:threading|queue|selectors|socket|ssl|subprocess)\.py"
@@ -106,9 +106,7 @@ def _module(frame: NativeFrame) -> str:
 def _label(frame: NativeFrame) -> str | None:
     """The frame in a form that holds across load addresses, Python versions and wheel builds."""
     module = _module(frame)
-    if name := name_of(frame):
-        while (shorter := _TEMPLATE.sub("", name)) != name:
-            name = shorter
+    if name := short_name(frame):
         return f"{module}!{name}" if module else name
     if module and frame.function is None and frame.offset is not None:
         return f"{module}+{frame.offset:#x}"

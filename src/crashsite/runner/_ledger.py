@@ -76,6 +76,9 @@ class Ledger:
             self._save_soon()
         if process.session and evidence.test and crash.kind != "exception":
             process.session.crashed_tests.append(evidence.test)
+        trial = self._run.trial
+        if trial and process.session and crash.fatal and trial.is_decided_by(crash.group):
+            process.session.can_resume = False
         body = render.describe(crash, verbose=self._run.options.verbose, knowledge=self._knowledge)
         return {
             "test": evidence.test,
@@ -97,6 +100,10 @@ class Ledger:
                 found |= {"cpu": emulation.cpu, "cpu_features": emulation.features}
             self._environments[key] = msgspec.convert(self._redactor.tree(found), Environment)
         return self._environments[key]
+
+    def prepare(self) -> None:
+        """Record the environment while the tests run, and not after them."""
+        self._environment_of(None)
 
     def _save_soon(self) -> None:
         """At once, until the file has grown so long that writing it would slow the run."""

@@ -13,3 +13,5 @@ class Options(NamedTuple):
     cpu: str | None = None
     store: bool = True
     """Whether crashes are added to the project's store."""
+    trial: str | None = None
+    """The folder with the plan of a run that `repro`, `bisect` or `verify` makes."""

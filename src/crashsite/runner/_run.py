@@ -40,6 +40,11 @@ class Run:
         self.console = Console()
         self.marker = workspace.boot
         dumps = out if options.dump else None
+        self.trial = None
+        if options.trial:
+            from crashsite.runner._trial import Trial
+
+            self.trial = Trial(options.trial)
         self.emulation = None
         if options.cpu:
             from crashsite.runner._emulation import emulate

@@ -51,6 +51,7 @@ class _Supervisor:
         run = self._run
         self._start()
         run.loop.later(0.15, run.warm_up)
+        run.loop.later(1, lambda: run.ledger.prepare())
         run.loop.every(0.05, self._patrol.check)
         run.loop.run_until(self._is_over)
         assert run.status is not None
@@ -78,13 +79,16 @@ class _Supervisor:
         server = Server(run.loop, run.workspace.path, Requests(run, self._relay).handle)
         threads = 2 if run.emulation else 1  # QEMU has one of its own.
         facts = {"fork": run.watcher.can_fork, "descriptors": _inherited(), "threads": threads}
-        run.workspace.install_agent({**server.settings, **facts})
+        run.workspace.install_agent({**server.settings, **facts, "trial": run.options.trial})
         for number in _RELAYED:
             if signal.getsignal(number) != signal.SIG_IGN:
                 run.loop.on_signal(number, partial(self._signalled, number))
-        command = run.options.command
+        command, environ = run.options.command, run.workspace.environment()
+        if run.trial:
+            environ |= run.trial.environ
+            run.loop.every(0.5, run.trial.leave_if_orphaned)
         try:
-            pid = run.watcher.start(command, run.workspace.environment(), run.console.streams)
+            pid = run.watcher.start(command, environ, run.console.streams)
         except OSError as error:
             reason = "no such command" if isinstance(error, FileNotFoundError) else error.strerror
             raise UserError(f"cannot run {command[0]!r}: {reason}") from None

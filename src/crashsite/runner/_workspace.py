@@ -69,8 +69,9 @@ class Workspace:
         return "".join(self.text(pid, name) for name in names)
 
     def journal_size(self, session: int) -> int:
-        with suppress(OSError):
-            return os.path.getsize(protocol.session_file(self.path, session, "journal"))
+        path = protocol.session_file(self.path, session, "journal")
+        with suppress(OSError), open(path, "rb") as file:
+            return int.from_bytes(file.read(protocol.JOURNAL_LENGTH.size), "little")
         return 0
 
     def clear(self, pid: int) -> None:

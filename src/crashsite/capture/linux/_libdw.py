@@ -12,6 +12,17 @@ dw = ctypes.CDLL(_pystack.__file__)
 _P, _WORD = c_void_p, c_uint64
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dwfl_begin": (_P, _P),
+    "dwfl_standard_find_debuginfo": (
+        c_int,
+        _P,
+        _P,
+        c_char_p,
+        _WORD,
+        c_char_p,
+        c_char_p,
+        c_uint,
+        _P,
+    ),
     "dwfl_report_module": (_P, _P, c_char_p, _WORD, _WORD),
     "dwfl_report_end": (c_int, _P, _P, _P),
     "dwfl_attach_state": (c_bool, _P, _P, c_int, _P, _P),

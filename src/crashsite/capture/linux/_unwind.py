@@ -37,9 +37,8 @@ class Unwinder:
         self._tid, self._memory, self._mapped, self._known = tid, memory, mapped, known
         self.learned: Symbols = {}
         self._registers: Registers = []
-        self._finders = _libdw.table(
-            4, dw.dwfl_linux_proc_find_elf, dw.dwfl_standard_find_debuginfo
-        )
+        self._find = _libdw.FindDebugInfo(_find_debug_info)
+        self._finders = _libdw.table(4, dw.dwfl_linux_proc_find_elf, self._find)
         self._dwfl = dw.dwfl_begin(self._finders)
         self._modules = []
         for start, end, path in _libraries(mapped):
@@ -120,6 +119,13 @@ class Unwinder:
                     text = self._memory.string(record + 4, 4096) if record else b""
                     return text.decode(errors="replace").strip() or None
         return None
+
+
+def _find_debug_info(module: int, data: int, path: bytes, *rest: Any) -> int:
+    """Not the C library's: its frames are never shown, and unpacking that file takes 40 ms."""
+    if _LIBC.match(os.path.basename(os.fsdecode(path))):
+        return -1
+    return int(dw.dwfl_standard_find_debuginfo(module, data, path, *rest))
 
 
 def _libraries(mapped: list[_proc.Region]) -> Iterator[tuple[int, int, str]]:

@@ -62,6 +62,8 @@ class Debugger(Watcher):
             try:
                 # A debugger's child gets the debug heap, under which memory bugs act otherwise.
                 env = {**environ, "_NO_DEBUG_HEAP": "1"}
+                if "CRASHSITE_DEBUG_HEAP" in env:
+                    del env["_NO_DEBUG_HEAP"]
                 pipes: dict[str, Any] = {"stdout": streams.get(1), "stderr": streams.get(2)}
                 self._root = subprocess.Popen(
                     line, env=env, close_fds=False, creationflags=_DEBUG_PROCESS, **pipes

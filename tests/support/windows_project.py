@@ -16,6 +16,14 @@ def windows_path(path):
     return str(path) if NATIVE else "Z:" + str(path).replace("/", "\\")
 
 
+def start_wine():
+    """Wine's own services must not inherit the pipes of a test, which waits for their end."""
+    if not NATIVE:
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        subprocess.run(["wineserver", "-p60"], env=wine.ENVIRON, **quiet)
+        subprocess.run(["wine", "cmd", "/c", "exit"], env=wine.ENVIRON, check=True, **quiet)
+
+
 class WindowsProject(Project):
     emulator = () if NATIVE else ("wine",)
 
