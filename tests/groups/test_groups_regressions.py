@@ -1,4 +1,4 @@
-from ci_logs import ABORT, SEGFAULT, TESTS, ask, call, log
+from ci_logs import ABORT, ACCESS_VIOLATION, HEAP_CORRUPTION, SEGFAULT, TESTS, ask, call, log
 from ci_server import DAY, START, Job
 
 
@@ -49,7 +49,17 @@ def test_a_changed_symptom_and_a_dependencys_window(ci, here):
         symptoms = trend["regression"]["symptoms"]
         told = [(each["kind"], each["first"]["dependencies"]["pytorch"]) for each in symptoms]
         assert told == [("segfault", "f8"), ("abort", "f11")]
+    assert [group["last_good"]["dependencies"] for group in found["groups"]] == [
+        {"pytorch": "f7"}
+    ] * 2
     assert "bisect --repo pytorch --good f7 --bad f8" in call("show", family["id"])
+
+
+def test_a_crash_that_every_job_has_hides_no_regression(ci):
+    usual = log(ABORT, "test_old.py::test_dies", ["test_old.py::test_dies"])
+    runs = [ci.add([Job("test", usual + log(death))]) for death in [None] * 8 + [SEGFAULT] * 4]
+    old, new = ask("sweep", "github:o/r")["groups"]
+    assert (old["first_bad"], window(new)) == (None, (runs[7].sha, runs[8].sha))
 
 
 def test_a_job_that_was_added_later_is_no_regression(ci):
@@ -84,3 +94,15 @@ def test_only_jobs_that_ran_the_test_are_compared(ci):
     others = [skipped, dots % b"net", other_file, junit.replace(b" />", b"><skipped/></testcase>")]
     ci.add([Job(f"test ({n})", text) for n, text in enumerate(ran + others)] + [Job("lint", quiet)])
     assert ask("sweep", "github:o/r")["groups"][0]["rate"]["jobs"] == len(ran)
+
+
+def test_heap_corruption_is_related_to_faults_in_its_own_environment_only(ci):
+    jobs = [
+        Job("test (win, 3.14t)", log(HEAP_CORRUPTION, TESTS[0])),
+        Job("test (win, 3.14t, gpu)", log(ACCESS_VIOLATION, TESTS[1])),
+        Job("test (win, 3.10)", log(ACCESS_VIOLATION, TESTS[2])),
+    ]
+    ci.add(jobs)
+    (family,) = ask("sweep", "github:o/r")["families"]
+    assert list(family["tests"]) == list(TESTS[:2])
+    assert "os windows, python 3.14t" in family["reasons"][0]

@@ -64,8 +64,9 @@ def test_file_names_give_settings_but_not_outcomes(here):
     assert ask("sweep", "logs")["groups"][0]["factors"] == []
     shutil.rmtree("logs")
     for n in range(20):
-        write(here, {f"{n}_win-py3.13.log": log(SEGFAULT), f"{n}_linux-py3.13.log": log()})
-    factor = ask("sweep", "logs", "--store=other.db")["groups"][0]["factors"][0]
+        write(here, {f"{n}_win-py3.13-failed.log": log(SEGFAULT), f"{n}_linux-py3.13.log": log()})
+    factor, job = ask("sweep", "logs", "--store=other.db")["groups"][0]["factors"]
+    assert job["value"] == "win-py3.13"
     assert (factor["name"], factor["value"], factor["jobs"]) == ("os", "windows", 20)
 
 

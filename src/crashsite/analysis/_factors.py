@@ -91,7 +91,8 @@ class Search:
         )
         tries = tried / (self._share * (1 - _FOR_PAIRS))
         alike: Counter[float] = Counter()
-        singles, parts = [], []
+        singles: list[_Lead] = []
+        parts: list[_Lead] = []
         for p, word in scored:
             alike[census.pattern[word]] += 1
             copies = alike[census.pattern[word]]

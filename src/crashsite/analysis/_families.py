@@ -51,19 +51,20 @@ def _heap_damage(history: History, groups: dict[str, list[Hit]]) -> Iterator[Lin
     for common in systems.values():
         heaps = [group for group in common if groups[group][0].kind == "heap-corruption"]
         names = {history.name[hit.job] for group in heaps for hit in groups[group]} - {0}
-        # A fault with a native frame to blame has a likelier cause, unless it keeps to those jobs.
-        members = [
-            group
-            for group in common
-            if groups[group][0].strength != "strong"
-            or all(history.name[hit.job] in names for hit in groups[group])
-        ]
-        if heaps and len(members) > 1:
+        settings = {t for group in heaps for t in common[group] if t[0] in _TELLING[1:]}
+        members = []
+        for group, traits in common.items():
+            in_those_jobs = [history.name[hit.job] in names for hit in groups[group]]
+            # A fault with a native frame to blame has a likelier cause, so it takes more.
+            if groups[group][0].strength == "strong":
+                members += [group] * all(in_those_jobs)
+            elif any(in_those_jobs) or traits & settings:
+                members.append(group)
+        if len(members) > 1:
             traits = set.intersection(*(common[group] for group in members))
             telling = [f"{n} {v}" for name in _TELLING for n, v in sorted(traits) if n == name]
-            if telling or any(name == "job" for name, _ in traits):
-                where = ", ".join(telling) or "the same job"
-                yield members, f"heap corruption and memory faults in one environment ({where})"
+            where = ", ".join(telling) or "the same jobs or settings"
+            yield members, f"heap corruption and memory faults in one environment ({where})"
 
 
 def joined(found: Iterable[Link]) -> list[tuple[set[str], list[str]]]:

@@ -25,7 +25,7 @@ class Peers:
         self._suite, self._purpose = np.divmod(cells, step)
         self._size = np.bincount(self._cell[history.usable], minlength=len(cells))
         self._unnamed = (history.suites[:, 0] & 1).astype(bool)[self._suite]
-        self._testing = history.suites.any(axis=1)[self._suite]
+        self._testing = history.suites.max(axis=1)[self._suite] > 0
 
     def pool(self, crashed: Column, tests: Iterable[str]) -> Pool:
         """The closest comparison in which some job is clean. It includes `crashed`."""
@@ -38,7 +38,8 @@ class Peers:
         return Pool(cells.tobytes(), clean + len(crashed), basis)
 
     def jobs(self, cells: bytes) -> Mask:
-        return np.frombuffer(cells, bool)[self._cell] & self._history.usable
+        jobs: Mask = np.frombuffer(cells, bool).take(self._cell) & self._history.usable
+        return jobs
 
     def _comparisons(self, own: Column, tests: Iterable[str]) -> Iterator[tuple[Mask, str]]:
         suites = self._history.suites

@@ -37,8 +37,12 @@ class Timeline:
         for hit in history.hits:
             if hit.kind not in _NO_SYMPTOM:
                 self._hits.setdefault(hit.job, []).append(hit)
-        self._troubled = history.mask(np.array(list(self._hits), np.int64))
         self._ordered = lru_cache(8)(self._order)
+        self._troubled = lru_cache(8)(self._with_other_crashes)
+
+    def _with_other_crashes(self, usual: frozenset[str]) -> Mask:
+        jobs = [job for job, hits in self._hits.items() if any(h.group not in usual for h in hits)]
+        return self._history.mask(np.array(jobs, np.int64))
 
     def _order(self, line: int) -> tuple[Column, Column]:
         """A branch's jobs, and each one's step: commits as first seen, then runs of a commit."""
@@ -68,10 +72,15 @@ class Timeline:
         if count(alike) > len(distinct(history.name[crashed])):
             jobs, step = jobs[alike], step[alike]
         bad = history.mask(crashed)[jobs]
-        seen = bad | pool[jobs]
         first, last = step[bad][[0, -1]]
-        # A job that died of something else says nothing either way.
-        clean = pool[jobs] & ~bad & ~self._troubled[jobs]
+        if first == step[0]:
+            return None
+        # A job that died of something else says nothing either way, unless it always has.
+        earliest = jobs[step == step[0]].tolist()
+        usual = frozenset(hit.group for job in earliest for hit in self._hits.get(job, ()))
+        troubled = self._troubled(usual)[jobs]
+        clean = pool[jobs] & ~bad & ~troubled
+        seen = bad | clean
         before = np.flatnonzero(clean & (step < first))
         crashes, good = count(bad), len(before)
         after, span = count(seen & (step >= first)), count(seen & (step >= first) & (step <= last))
@@ -90,11 +99,11 @@ class Timeline:
         bad_at = int(bad.argmax())
         last_good, first_bad = self._point(jobs[good_at]), self._point(jobs[bad_at])
         firsts: dict[str, Hit] = {}
-        earlier = self._troubled[jobs] & (step > step[before[-1]]) & (step < first)
+        earlier = troubled & (step > step[before[-1]]) & (step < first)
         shown = earlier | bad
         for job, is_bad in zip(jobs[shown].tolist(), bad[shown].tolist(), strict=True):
             for hit in self._hits.get(job, ()):
-                if hit.group in groups or not is_bad:
+                if hit.group in groups or not (is_bad or hit.group in usual):
                     firsts.setdefault(hit.group, hit)
         project = history.job(int(jobs[bad_at])).project
         regression = Regression(

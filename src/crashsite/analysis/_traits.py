@@ -50,11 +50,11 @@ class Traits:
         mask = self._peers.jobs(cells)
         jobs = np.bincount(self._history.setup[mask], minlength=self._setups)
         having = np.bincount(self._word, jobs[self._owner], self._words).astype(np.int64)
-        pattern = np.bincount(self._word, (jobs * self._salt)[self._owner], self._words)
+        sums = np.bincount(self._word, (jobs * self._salt)[self._owner], self._words)
         runners = np.bincount(self._history.runner[mask], minlength=self._words)
         runners[0] = 0
         having += runners
-        pattern = np.where(runners > 0, np.arange(self._words) + 0.5, pattern)
+        pattern = np.where(runners > 0, np.arange(self._words) + 0.5, sums).astype(np.float64)
         by_topic = np.bincount(self.topic, having).astype(np.int64)
         by_topic[0] = jobs.sum()
         knowing = by_topic[self.topic]

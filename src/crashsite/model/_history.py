@@ -32,6 +32,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     conclusion: str | None = None
     labels: list[str] = []
     runner: str | None = None
+    command: list[str] | None = None
+    """Of a `crashsite run` here."""
     dependencies: dict[str, str] = {}
     """The commit of each dependency, as its log gives it."""
 
@@ -151,6 +153,7 @@ class Group(Trend, kw_only=True):
     signature: str
     strength: Strength
     family: str | None = None
+    known_issue: str | None = None
 
 
 class Family(Trend, kw_only=True):

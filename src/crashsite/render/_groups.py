@@ -102,7 +102,9 @@ def next_command(found: Subject) -> str:
         tests = [test]
     else:
         tests = [f"-k={(name or path).partition('[')[0].rpartition('::')[2]}"] if test else []
-    words = ["repro"]
+    words, command = ["repro"], ["pytest", *tests]
+    if not test and (local := [o.job.command for o in found.occurrences if o.job.command]):
+        command = local[-1]
     if trend.regression and trend.last_good and trend.first_bad:
         good, bad = trend.last_good.commit, trend.first_bad.commit
         moved = [window for window in trend.regression.dependencies if window.good != window.bad]
@@ -118,7 +120,7 @@ def next_command(found: Subject) -> str:
                 "--bad",
                 moved[0].bad,
             ]
-    return shlex.join(["crashsite", *words, "--match", found.id, "--", "pytest", *tests])
+    return shlex.join(["crashsite", *words, "--match", found.id, "--", *command])
 
 
 def factor_line(factor: Factor) -> str:

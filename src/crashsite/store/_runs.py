@@ -43,6 +43,7 @@ def remember_run(findings: Findings, knowledge: Knowledge) -> list[str]:
                 key += f":{os.urandom(8).hex()}"
             name = shlex.join(findings.command or ())[:200]
             job = Job(key=key, name=name, event="local run", created=now, started=now)
+            job.command = findings.command
             crashes, environment = findings.crashes, findings.environment
             store.add([Reading(job=job, crashes=crashes, environment=environment, counted=False)])
     except Exception as error:

@@ -11,6 +11,7 @@ import msgspec
 
 from crashsite.model import CUT_SHORT, Crash, Reading
 
+_SEPARATOR = re.compile(r"[\\/\s]")
 _FILE_END = 9
 """Tests are told apart by their function and by this much of their file's name."""
 
@@ -20,7 +21,7 @@ def test_key(test: str) -> tuple[str, str]:
     path, _, names = test.partition("[")[0].partition("::")
     if not path.endswith(".py"):
         return (names or path).rpartition("::")[2], ""
-    return names.rpartition("::")[2], re.split(r"[\\/\s]", path[-_FILE_END:])[-1]
+    return names.rpartition("::")[2], _SEPARATOR.split(path[-_FILE_END:])[-1]
 
 
 def diagnosis(crash: Crash) -> tuple[object, ...]:
@@ -40,7 +41,7 @@ class Writer:
         self._word = lru_cache(1 << 14)(self._new_word)
         self._setup = lru_cache(1 << 10)(self._new_setup)
         self._suite = lru_cache(32)(self._new_suite)
-        self._test = lru_cache(1 << 17)(self._new_test)
+        self._tests = {b"?": 0}
 
     def add(self, reading: Reading) -> None:
         db, job = self._db, reading.job
@@ -99,14 +100,27 @@ class Writer:
         words = sorted({self._word(*trait) for trait in traits} - {0})
         return self._shared("setups", struct.pack(f"<{len(words)}q", *words))
 
-    def _new_test(self, test: bytes) -> int:
-        if test == b"?":
-            return 0
-        key = test_key(test.decode(errors="replace"))
-        return self._number("tests", "function = ? AND file = ?", key)
+    def _number_tests(self, tests: list[bytes]) -> None:
+        """In two statements: after each, this thread has to wait for the GIL again."""
+        keys = [test_key(test.decode(errors="replace")) for test in tests]
+        given = (
+            "SELECT key, json_extract(value, '$[0]') f, json_extract(value, '$[1]') e "
+            "FROM json_each(?)"
+        )
+        text = [msgspec.json.encode(keys).decode()]
+        self._db.execute(f"INSERT OR IGNORE INTO tests SELECT NULL, f, e FROM ({given})", text)
+        (pairs,) = self._db.execute(
+            f"SELECT json_group_array(json_array(key, id)) FROM ({given}) "
+            "CROSS JOIN tests ON function = f AND file = e",
+            text,
+        ).fetchone()
+        self._tests.update((tests[at], number) for at, number in msgspec.json.decode(pairs))
 
     def _new_suite(self, tests: bytes) -> int:
-        numbers = list(map(self._test, tests.splitlines()))
+        names = tests.splitlines()
+        if new := [name for name in names if name not in self._tests]:
+            self._number_tests(new)
+        numbers = [self._tests[name] for name in names]
         bits = bytearray(max(numbers, default=0) // 8 + 1)
         for number in numbers:
             bits[number >> 3] |= 1 << (number & 7)

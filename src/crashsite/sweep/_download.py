@@ -1,5 +1,7 @@
 """The tasks that talk to a service. They may run on another machine, and record nothing."""
 
+import io
+import struct
 import zipfile
 from collections import Counter
 from contextlib import suppress
@@ -13,6 +15,8 @@ from crashsite.sweep._service import Listed, Run, Service
 from crashsite.sweep._survey import AT_ONCE, EMPTY, NOT_TEXT, Findings, Settings, survey
 
 _IN_MEMORY = 2 << 20
+_GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
+_ZIP_ERRORS = (zipfile.BadZipFile, struct.error, RuntimeError, ValueError, OSError)
 
 
 def list_jobs(service: Service, run: Run) -> tuple[list[Listed] | str, int]:
@@ -27,7 +31,8 @@ def read_job(service: Service, listed: Listed, settings: Settings) -> tuple[list
     with SpooledTemporaryFile(_IN_MEMORY) as file:
         try:
             service.api.fetch(service.log_url(listed.id), file)
-            found = _read(file, listed.job, settings)
+            with AT_ONCE:
+                found = _read(file, listed.job, settings)
         except Unread as error:
             found = Findings(listed.job, error.reason)
     return [found], calls_made()
@@ -38,27 +43,33 @@ def read_archive(
 ) -> tuple[list[Findings], int]:
     """Those of `jobs` that the archive surely has. It is only a short cut, so it may have none."""
     found = []
-    with (
-        suppress(Unread, zipfile.BadZipFile, RuntimeError),
-        SpooledTemporaryFile(_IN_MEMORY) as file,
-    ):
+    with suppress(Unread, *_ZIP_ERRORS), SpooledTemporaryFile(_IN_MEMORY) as file:
         service.api.fetch(url, file, tries=2)
-        with zipfile.ZipFile(file) as archive:
-            names = [(service.member(name), name) for name in archive.namelist()]
-            files, copies = dict(names), Counter(member for member, _ in names)
+        with AT_ONCE, zipfile.ZipFile(file) as archive:
+            named = [(service.member(entry.filename), entry) for entry in archive.infolist()]
+            entries, copies = dict(named), Counter(member for member, _ in named)
             for listed in jobs:
                 if copies[listed.member] == 1:
-                    with archive.open(files[listed.member]) as member:
+                    with _member(archive, file, entries[listed.member]) as member:
                         found.append(_read(member, listed.job, settings))
     return [each for each in found if not each.missing], calls_made()
 
 
+def _member(archive: zipfile.ZipFile, file: IO[bytes], entry: zipfile.ZipInfo) -> IO[bytes]:
+    """Framed as gzip, a member is inflated by isal, which is 2.5 times as fast as zipfile."""
+    if entry.compress_type != zipfile.ZIP_DEFLATED or entry.compress_size > _IN_MEMORY:
+        return archive.open(entry)
+    file.seek(entry.header_offset)
+    file.seek(sum(struct.unpack("<26xHH", file.read(30))), io.SEEK_CUR)
+    check = struct.pack("<II", entry.CRC, entry.file_size & 0xFFFFFFFF)
+    return io.BytesIO(_GZIP_HEADER + file.read(entry.compress_size) + check)
+
+
 def _read(file: IO[bytes], job: Job, settings: Settings) -> Findings:
-    with AT_ONCE:
-        try:
-            first, *others = [*survey(file, job, settings)] or [Findings(job, EMPTY)]
-        except UserError:
-            return Findings(job, NOT_TEXT)
+    try:
+        first, *others = [*survey(file, job, settings)] or [Findings(job, EMPTY)]
+    except UserError:
+        return Findings(job, NOT_TEXT)
     for other in others:  # The log came packed.
         first.missing = first.missing or other.missing
         if first.log and other.log:

@@ -137,7 +137,8 @@ class GitHub(Service):
         try:
             total = patiently(listing)
         except Unread as error:
-            yield from (*found.values(), error)
+            yield from found.values()
+            yield error
             return
         if total >= _CAP and low < high:
             # Where the runs come newest first, the pace of those on page 1 shows where to cut.

@@ -27,6 +27,9 @@ _COMPILED = [
 ]
 _PARTS = re.compile(r" / |[,()\[\]]|: ")
 _FILLER = re.compile(r"(?i)(?:[\W_]|latest)*")
+_OUTCOME = re.compile(
+    r"(?i)[_-]?(?<![a-z])(?:crash|fail|pass|ok|clean|good|bad|success)(?:ed|ure)?(?![a-z])"
+)
 _THROWAWAY_RUNNER = re.compile(
     r"^(?:GitHub Actions|Hosted Agent).*|-\w{5}-runner-\w{5}$"
     r"|[-_]?(?:\bi-)?[0-9a-f-]*[0-9a-f]{12,}$"
@@ -88,8 +91,9 @@ def _of_file(path: str) -> tuple[dict[str, str], list[tuple[str, str]], str]:
     folders, _, file = re.sub(r"[\\:]", "/", path).rpartition("/")
     name = re.sub(r"^-?\d+[_-]|(?:\.(?:log|txt|xml|json|out|gz|bz2|xz))+$", "", file)
     name = re.sub(r"(?:[_-](?:run|job)?[_-]?\d+|^(?:run|job)[_-]?\d+[_-]?)(?=$|[_-])", "", name)
+    name = _OUTCOME.sub("", name)
     known, others, _ = _stated(name, ())
-    if not (matrix := "(" in name or "[" in name):
+    if not (matrix := "(" in name or "[" in name) and not known:
         others = []
     return _stated(folders, ())[0] | known, others, name if known or matrix else ""
 
