@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from crashsite.diagnose._frames import Blame, owner, short_name
+from crashsite.diagnose._frames import Blame, name_of, owner, short_name
 from crashsite.diagnose._match import known_cause, telling_line
 from crashsite.diagnose._messages import gist
 from crashsite.diagnose._older_cpus import older_cpu_checks
@@ -130,7 +130,7 @@ def _describe(frame: NativeFrame) -> str:
 def _advice(
     evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
 ) -> list[str]:
-    is_node = evidence.test is not None and ".py" in evidence.test
+    is_node = re.match(r"(?s)(?![-@]).*\.py", evidence.test or "")  # pytest takes - and @ as options.
     rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else "COMMAND"
     file, _, name = (evidence.test or "").partition("::")
     if is_node and evidence.log and name.isidentifier():
