@@ -37,15 +37,15 @@ def start(folder: str) -> None:
         gc.set_threshold(10, 2, 2)
     if plan["switch_often"]:
         sys.setswitchinterval(1e-6)
-    if plan["checkout"]:
-        moved = _Moved(*plan["checkout"])
-        sys.path[:] = map(moved.place, sys.path)
-        sys.meta_path.insert(0, moved)
     before = set(sys.path)
     for each in plan["sites"]:
         site.addsitedir(each)
     sys.path.sort(key=before.__contains__)
     sys.path[:0] = plan["paths"]
+    if plan["checkout"]:
+        moved = _Moved(*plan["checkout"])
+        sys.path[:] = map(moved.place, sys.path)
+        sys.meta_path.insert(0, moved)
 
 
 def relocated(path: str, checkout: str, tree: str) -> str:

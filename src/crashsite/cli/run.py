@@ -23,6 +23,7 @@ import click
 @click.option("--no-trace", is_flag=True, help="Attach no debugger: Python stacks only.")
 @click.option("--dump", is_flag=True, help="Windows: write a minidump, which may hold secrets.")
 @click.option("--no-store", is_flag=True, hidden=True, help="Add no crash to the store.")
+@click.option("--trial", hidden=True, help="The folder with the plan of a search's run.")
 @click.option("-v", "--verbose", is_flag=True, help="Show whole stacks.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -32,6 +33,7 @@ def command(
     no_trace: bool,
     dump: bool,
     no_store: bool,
+    trial: str | None,
     verbose: bool,
     words: tuple[str, ...],
 ) -> None:
@@ -39,7 +41,7 @@ def command(
     from crashsite.runner import Options, supervise
 
     options = Options(
-        list(words), out, timeout, not no_trace, verbose, dump, cpu, store=not no_store
+        list(words), out, timeout, not no_trace, verbose, dump, cpu, store=not no_store, trial=trial
     )
     status = supervise(options)
     with suppress(OSError, AttributeError):

@@ -1,0 +1,126 @@
+"""Count the runs and builds of `crashsite bisect` beside git-bayesect's, on 256 commits.
+
+Usage: python benchmarks/bisect_search.py [runs] [builds] [real] [--searches N]
+
+`runs` and `builds` drive both tools' own search code with the same seeded crashes. `real` times
+both commands on a git repository. The peer is installed on first use.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+PEERS = ROOT / ".tools/search-peers"
+sys.path += [str(ROOT / "tests/support"), str(PEERS)]
+searches = importlib.import_module("searches")
+BUILD = 20
+
+
+def install_peers():
+    if not PEERS.exists():
+        uv = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", sys.executable]
+        peers = ["git-bayesect==1.2", "detect-test-pollution==1.2.0"]
+        subprocess.run([*uv, "-q", "--no-deps", "--target", PEERS, *peers], check=True)
+        importlib.invalidate_caches()
+
+
+def bayesect(rate, seeds):
+    """As `git bayesect run` does, with its defaults. It numbers commits from the newest."""
+    from git_bayesect import Bisector
+
+    rows = []
+    for seed in seeds:
+        first_bad = searches.culprit(seed)
+        outcome, search = searches.flaky(first_bad, rate, seed), Bisector([1.0] * 256)
+        runs, builds, current = 0, 0, None
+        while search.distribution.max() < 0.95 and runs < 5000:
+            index = search.select()
+            search.record(index, outcome(256 - index) == "crash")
+            runs, builds, current = runs + 1, builds + (index != current), index
+        rows.append((runs, builds, 256 - search.distribution.argmax() == first_bad))
+    return np.array(rows).T
+
+
+def told(runs, builds, right):
+    error = runs.std() / len(runs) ** 0.5
+    return f"{runs.mean():.1f} +- {error:.1f} runs, {right.mean():.1%} right"
+
+
+def count_runs(count):
+    seeds = range(100_000, 100_000 + count)  # None that the search was tuned on.
+    for rate in (0.2, 0.5):
+        print(f"{rate:.0%}, unknown: {told(*searches.survey(rate, seeds))}", flush=True)
+        print(f"{rate:.0%}, known: {told(*searches.survey(rate, seeds, known=True))}", flush=True)
+        print(f"{rate:.0%}, git-bayesect: {told(*bayesect(rate, seeds[:256]))}", flush=True)
+    for name, rows in (
+        ("crashsite", searches.survey(1, range(256))),
+        ("git-bayesect", bayesect(1, range(256))),
+    ):
+        print(f"always, {name}: {told(*rows)}, at most {rows[0].max()}")
+
+
+def count_builds(count):
+    seeds = range(100_000, 100_000 + min(count, 256))
+    both = {
+        "crashsite": searches.survey(0.2, seeds, build=BUILD),
+        "git-bayesect": bayesect(0.2, seeds),
+    }
+    for name, (runs, builds, right) in both.items():
+        total = (runs + BUILD * builds).mean()
+        print(f"{name}: {told(runs, builds, right)}, {builds.mean():.1f} builds, time {total:.0f}")
+
+
+def time_commands(count):
+    """A crash in every run, in a program that takes no time: all that is timed is the tools."""
+    with tempfile.TemporaryDirectory() as folder:
+        stream = "".join(
+            f"commit refs/heads/main\ncommitter B <b@example.org> {n} +0000\ndata 0\n"
+            f"M 644 inline job.py\ndata <<END\nimport os\nif {n} >= 100: os.abort()\nEND\n"
+            for n in range(257)
+        )
+        environ = {**os.environ, "PYTHONPATH": str(PEERS)}
+
+        def run(*words, **options):
+            return subprocess.run(
+                words,
+                cwd=folder,
+                env=environ,
+                text=True,
+                capture_output=True,
+                check=True,
+                **options,
+            ).stdout
+
+        run("git", "init", "-q", "-b", "main")
+        run("git", "fast-import", input=stream)
+        run("git", "checkout", "-q", "main")
+        culprit, job = run("git", "rev-parse", "main~156").strip(), [sys.executable, "job.py"]
+        start = time.perf_counter()
+        words = "bisect", "--json", "--good", "main~256", "--bad", "main", "--", *job
+        found = json.loads(run(sys.executable, "-m", "crashsite", *words))
+        assert found["first_bad"] == culprit
+        print(f"crashsite: {found['runs']} runs, {time.perf_counter() - start:.1f} s")
+        start, peer = time.perf_counter(), [sys.executable, "-m", "git_bayesect"]
+        run(*peer, "start", "--old", "main~256", "--new", "main")
+        assert culprit[:10] in run(*peer, "run", *job)
+        print(f"git-bayesect: {time.perf_counter() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    parts = {"runs": count_runs, "builds": count_builds, "real": time_commands}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--searches", type=int, default=2048)
+    options = parser.parse_args()
+    install_peers()
+    for part in options.parts or parts:
+        parts[part](options.searches)

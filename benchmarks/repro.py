@@ -1,0 +1,99 @@
+"""Count and time `crashsite repro` beside detect-test-pollution; check `-j` and memory.
+
+Usage: python benchmarks/repro.py [polluter] [parallel] [memory]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from bisect_search import PEERS, install_peers
+
+ENVIRON = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "CI"))}
+ENVIRON |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(PEERS)}
+CRASHSITE = [sys.executable, "-m", "crashsite"]
+COUNTER = "def pytest_sessionstart():\n    with open('runs', 'a') as file: file.write('x')\n"
+# detect-test-pollution cannot outlive a crash, so its victim only fails.
+VICTIM = """import os
+def test_victim():
+    if "POLLUTED" in os.environ:
+        assert "ONLY_FAIL" not in os.environ
+        os.abort()
+"""
+
+
+def timed(command, folder, **variables):
+    start = time.perf_counter()
+    done = subprocess.run(
+        command, cwd=folder, env=ENVIRON | variables, capture_output=True, text=True, check=True
+    )
+    return done.stdout, time.perf_counter() - start
+
+
+def polluter(folder):
+    (folder / "conftest.py").write_text(COUNTER)
+    (folder / "test_victim.py").write_text(VICTIM)
+    for file in range(10):
+        numbers = range(file * 100, min(999, file * 100 + 100))
+        bodies = [
+            "os.environ['POLLUTED'] = '1'" if n == 617 else "time.sleep(0.002)" for n in numbers
+        ]
+        lines = [f"def test_{n}(): {body}" for n, body in zip(numbers, bodies, strict=True)]
+        (folder / f"test_{file}.py").write_text("\n".join(["import os, time", *lines]))
+    pytest = [sys.executable, "-m", "pytest", "-q"]
+    timed([*pytest, "--collect-only"], folder)
+    peer = [sys.executable, "-m", "detect_test_pollution", "--tests", "."]
+    for name, command, variables in (
+        ("crashsite", [*CRASHSITE, "repro", "--", *pytest], {}),
+        ("peer", [*peer, "--failing-test", "test_victim.py::test_victim"], {"ONLY_FAIL": "1"}),
+    ):
+        (folder / "runs").write_text("")
+        said, seconds = timed(command, folder, **variables)
+        assert "test_6.py::test_617" in said
+        print(f"{name}: {(folder / 'runs').stat().st_size} runs, {seconds:.1f} s")
+
+
+def parallel(folder):
+    for jobs in ("1", "4"):
+        words = "verify", "--json", "--runs", "8", "-j", jobs, "--", "sleep", "1"
+        said, seconds = timed([*CRASHSITE, *words], folder)
+        print(f"-j {jobs}: {json.loads(said)['runs']} runs of 1 s in {seconds:.1f} s")
+
+
+def memory(folder):
+    """The searches' own loops. One real run's outcome is decoded anew in place of each run."""
+    import pickle
+
+    from crashsite.experiments import Options, _bench
+    from crashsite.experiments.repro import repro
+    from crashsite.experiments.verify import verify
+
+    os.chdir(folder)
+    (folder / "test_a.py").write_text("\n".join(f"def test_{n}(): pass" for n in range(20)))
+    command = [sys.executable, "-m", "pytest"]
+    saved = pickle.dumps(_bench.attempt(_bench.Trial(command), []))
+    _bench.attempt = lambda trial, options: pickle.loads(saved)
+    for name, search in (
+        ("verify", lambda options: verify(options, None, 10_000)),
+        ("repro", lambda options: repro(options, 10_000, None, False)),
+    ):
+        sizes = []
+
+        def note(text, sizes=sizes):
+            sizes[100:] = [psutil.Process().memory_info().rss / 1e6]
+
+        assert search(Options(command, progress=note)).runs == 10_000
+        print(f"{name}: {sizes[99]:.1f} MB after 100 runs, {sizes[-1]:.1f} MB after 10,000")
+
+
+if __name__ == "__main__":
+    install_peers()
+    for part in sys.argv[1:] or ("polluter", "parallel", "memory"):
+        with tempfile.TemporaryDirectory() as name:
+            {"polluter": polluter, "parallel": parallel, "memory": memory}[part](Path(name))
+            os.chdir(tempfile.gettempdir())

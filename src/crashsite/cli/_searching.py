@@ -1,0 +1,87 @@
+"""What `repro`, `bisect` and `verify` share on the command line."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from crashsite.cli.groups import store_option
+
+if TYPE_CHECKING:
+    from crashsite.experiments import Options
+
+F = TypeVar("F", bound=Callable[..., None])
+
+SETTINGS = {"allow_interspersed_args": False}
+COUNT = click.IntRange(min=1)
+
+
+class _Rate(click.ParamType):  # type: ignore[type-arg]
+    name = "rate"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        text = str(value).strip()
+        try:
+            part, _, whole = text.replace("%", "/100").partition("/")
+            rate = float(part) / float(whole or 1)
+        except (ValueError, ZeroDivisionError):
+            rate = 0
+        if not 1e-9 <= rate <= 1:
+            self.fail(f"{text!r} is no rate above 0 and up to 1, such as 0.2, 20% or 1/5.")
+        return rate
+
+
+rate_option = click.option(
+    "--rate", type=_Rate(), metavar="P", help="How often it crashes: 0.2, 20% or 1/5."
+)
+_COMMON = (
+    click.option(
+        "--match",
+        metavar="WHAT",
+        help="A group's or family's id; `family`, for what is related to the first crash; "
+        "any `crash`; or any `failure`.",
+    ),
+    click.option("-j", "--jobs", type=COUNT, metavar="N", help="Runs at once.  [default: 1]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(min=0, min_open=True),
+        metavar="SECONDS",
+        help="End a test that runs longer; that is a crash too.",
+    ),
+    click.option("--cpu", metavar="MODEL", help="Run as an older CPU, under QEMU."),
+    store_option,
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+    click.argument(
+        "words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED
+    ),
+)
+
+
+def common_options(function: F) -> F:
+    for add in reversed(_COMMON):
+        function = add(function)
+    return function
+
+
+@contextmanager
+def searching(common: dict[str, Any], interrupted: str = "") -> Iterator["Options"]:
+    from crashsite.experiments import Options
+
+    try:
+        yield Options(list(common.pop("words")), progress=_progress, **common)
+    except KeyboardInterrupt:
+        click.echo(f"crashsite: interrupted. {interrupted}".strip(), err=True)
+        os._exit(130)
+
+
+def _progress(text: str) -> None:
+    from crashsite.render import printable
+
+    if sys.stderr.isatty():
+        width = max(20, shutil.get_terminal_size().columns - 1)
+        click.echo(f"\r{printable(text)[:width]:{width}}\r", err=True, nl=False)

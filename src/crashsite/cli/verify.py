@@ -1,0 +1,38 @@
+"""crashsite verify"""
+
+import sys
+from typing import Any
+
+import click
+
+from crashsite.cli._searching import COUNT, SETTINGS, common_options, rate_option, searching
+
+
+@click.command("verify", context_settings=SETTINGS)
+@rate_option
+@click.option(
+    "--runs",
+    type=COUNT,
+    metavar="N",
+    help="The most runs to make.  [default: 10000, or 29 where no rate is known]",
+)
+@common_options
+def command(rate: float | None, runs: int | None, as_json: bool, **common: Any) -> None:
+    """Run until a crash that is still there would have shown.
+
+    The status is 0 if it is fixed, 1 if it is not, and 2 if the runs prove nothing.
+
+    \b
+    Examples:
+      crashsite verify --rate 20% -- pytest tests/test_linker.py
+      crashsite verify --match 3fa4c1d09e -- pytest tests
+    """
+    from crashsite.experiments.verify import verify
+    from crashsite.render import experiments, printable, show, to_json
+
+    with searching(common) as options:
+        result = verify(options, rate, runs)
+    show(to_json(result) if as_json else experiments.verification(result))
+    if as_json and result.fixed is None:
+        click.echo(f"crashsite: inconclusive: {printable(result.reason)}", err=True)
+    sys.exit({True: 0, False: 1, None: 2}[result.fixed])

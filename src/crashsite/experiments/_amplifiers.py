@@ -1,0 +1,163 @@
+"""Settings that make a rare crash common, or make heap damage show where it is done."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from msgspec.structs import replace
+
+from crashsite.analysis.exact import fisher
+from crashsite.analysis.likeness import MEMORY_KINDS
+from crashsite.diagnose import BUILT_IN, blame
+from crashsite.experiments._bench import LOGS, Bench, Trial
+from crashsite.experiments._target import Target
+from crashsite.model import Amplifier, Crash, Environment, NativeFrame, Tally
+
+_SIGNIFICANT = 0.01
+_CAUGHT_EARLY = (*MEMORY_KINDS, "abort", "fatal-python-error")
+"""How a crash may look once a debug allocator has noticed it."""
+_VALGRIND = (
+    "-q --trace-children=yes --undef-value-errors=no --leak-check=no --show-leak-kinds=none "
+    f"--fair-sched=try --xml=yes --xml-file={LOGS}/%p.log"
+)
+_ERRORS = ("InvalidWrite", "InvalidFree", "InvalidRead")
+
+
+class _Setting(NamedTuple):
+    name: str
+    applies: Callable[[Environment], object] = lambda environment: True
+    environ: str = ""
+    plan: str | None = None
+    how: str = ""
+
+
+def _glibc(environment: Environment) -> tuple[int, ...]:
+    found = re.match(r"glibc\W*(\d+)\.(\d+)", environment.libc or "")
+    return tuple(map(int, found.groups())) if found else ()
+
+
+_PERTURB = "MALLOC_PERTURB_=165 MALLOC_CHECK_=3 GLIBC_TUNABLES=glibc.malloc.tcache_count=0"
+_SETTINGS = (
+    _Setting("Python's debug allocator", environ="PYTHONMALLOC=debug"),
+    _Setting("glibc's debug allocator", lambda e: () < _glibc(e) < (2, 34), _PERTURB),
+    _Setting(
+        "glibc's debug allocator",
+        lambda e: _glibc(e) >= (2, 34),
+        f"{_PERTURB} LD_PRELOAD=libc_malloc_debug.so.0",
+    ),
+    _Setting(
+        "the Windows debug heap",
+        lambda e: (e.platform or "").startswith("Windows"),
+        "CRASHSITE_DEBUG_HEAP=1",
+        how="start it under a debugger, or with CRASHSITE_DEBUG_HEAP=1 under `crashsite run`",
+    ),
+    _Setting(
+        "frequent garbage collection",
+        plan="collect_often",
+        how="gc.set_threshold(10, 2, 2), and gc.collect() after each test",
+    ),
+    _Setting("frequent thread switches", plan="switch_often", how="sys.setswitchinterval(1e-6)"),
+    _Setting("the GIL on", lambda e: e.free_threaded, "PYTHON_GIL=1"),
+    _Setting("the GIL off", lambda e: e.free_threaded, "PYTHON_GIL=0"),
+    _Setting(
+        "synchronous CUDA launches",
+        lambda e: e.gpus or any(re.match(r"nvidia-|cuda-|cupy", name) for name in e.packages),
+        "CUDA_LAUNCH_BLOCKING=1",
+    ),
+)
+
+
+def amplify(
+    bench: Bench, trial: Trial, target: Target, environment: Environment, usual: Tally, times: int
+) -> Iterator[Amplifier]:
+    """Each setting's count of crashes, beside the `usual` one."""
+    gpu = any(crash.kind == "gpu-fault" for crash in target.examples)
+    for setting in _SETTINGS:
+        if setting.applies(environment) or (gpu and "CUDA" in setting.environ):
+            yield _measure(bench, trial, target, setting, usual, times)
+
+
+def _measure(
+    bench: Bench, trial: Trial, target: Target, setting: _Setting, usual: Tally, times: int
+) -> Amplifier:
+    environ = dict(trial.plan.environ)
+    for name, _, value in (pair.partition("=") for pair in setting.environ.split()):
+        theirs = os.environ.get(name) if name in ("LD_PRELOAD", "GLIBC_TUNABLES") else None
+        environ[name] = f"{theirs}:{value}" if theirs else value
+    flags: dict[str, Any] = {setting.plan: True} if setting.plan else {}
+    wanted = replace(trial, plan=replace(trial.plan, environ=environ, **flags))
+    found = Amplifier(name=setting.name, how=setting.how or setting.environ, crashed=0, runs=0)
+    for outcome in bench.repeat(wanted, times, lambda: found.raises_rate):
+        verdict = target.judge(outcome)
+        moved = next((c for c in outcome.crashes if _could_be(c, target)), None)
+        crash = verdict.crash or moved
+        found.runs += verdict.state != "void" or bool(crash)
+        found.crashed += verdict.state == "crash" or bool(crash)
+        if crash and crash.signature != target.examples[0].signature:
+            found.signature = crash.signature
+        chance = fisher(
+            found.crashed, found.runs, found.crashed + usual.crashed, found.runs + usual.runs
+        )
+        # It is asked after each run, which gives chance more tries.
+        found.raises_rate = chance < _SIGNIFICANT / (1 if found.runs == times else 3)
+        bench.progress(f"{setting.name}: {found.crashed} of {found.runs} runs crashed")
+    return found
+
+
+def _could_be(crash: Crash, target: Target) -> bool:
+    return crash.kind in _CAUGHT_EARLY and any(c.kind in _CAUGHT_EARLY for c in target.examples)
+
+
+def under_valgrind(bench: Bench, trial: Trial, environment: Environment) -> Amplifier | None:
+    valgrind = shutil.which("valgrind")
+    if valgrind is None:
+        return None
+    bench.progress("looking for the bad write under valgrind, which is slow")
+    # Python's own allocator hides its blocks, and a free-threaded build has no other.
+    environ = {} if environment.free_threaded else {"PYTHONMALLOC": "malloc"}
+    plan = replace(trial.plan, environ=trial.plan.environ | environ, stop_at=[""])
+    command = [valgrind, *_VALGRIND.split(), *trial.command]
+    (outcome,) = bench.run(Trial(command, trial.folder, plan, ["--no-trace"]), 1)
+    how = " ".join([*map("=".join, environ.items()), "valgrind -q"])
+    errors = sorted(_errors(outcome.logs), key=lambda error: _ERRORS.index(error[0]))
+    found = Amplifier(name="valgrind", how=how, crashed=int(bool(errors)), runs=1)
+    if errors:
+        _, what, found.stack = errors[0]
+        frame = blame(found.stack, BUILT_IN).culprit or found.stack[0]
+        source = f" at {frame.file}:{frame.line}" if frame.file else ""
+        name = frame.function or "a function without a name"
+        found.finding = what.format(place=f"{name}{source} ({frame.module})")
+    return found
+
+
+def _errors(logs: list[str]) -> Iterator[tuple[str, str, list[NativeFrame]]]:
+    # A process that dies leaves its XML unfinished.
+    for text in (x for log in logs for x in re.findall(r"(?s)<error>.*?</error>", log)):
+        try:
+            error = ElementTree.fromstring(text)
+        except ElementTree.ParseError:
+            continue
+        kind, frames = error.findtext("kind", ""), error.findall("stack[1]/frame")
+        stack = [
+            NativeFrame(
+                _module(frame.findtext("obj", "")),
+                frame.findtext("fn"),
+                trusted=frame.find("fn") is not None,
+                file=frame.findtext("file"),
+                line=int(frame.findtext("line", "0")) or None,
+            )
+            for frame in frames
+        ]
+        # The loader's own string functions read whole words, and valgrind takes that for a fault.
+        if kind in _ERRORS and stack and not (stack[0].module or "").startswith("ld-"):
+            block = re.sub(r"Address \w+", "the address", error.findtext("auxwhat", ""))
+            what = f"{error.findtext('what')} in {{place}}; {block}".removesuffix("; ")
+            yield kind, what, stack
+
+
+def _module(path: str) -> str | None:
+    """What valgrind puts in place of libc's functions is still libc's part."""
+    return "libc.so.6" if "vgpreload" in path else os.path.basename(path) or None

@@ -1,0 +1,155 @@
+"""Make runs: each is a `crashsite run` of its own, here or on a cluster, within a budget."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from crashsite.agent import protocol, trial
+from crashsite.errors import UserError
+from crashsite.executors import executor
+from crashsite.experiments._outcome import Outcome
+from crashsite.model import Findings
+from crashsite.redact import Redactor
+
+LOGS = "{crashsite-logs}"
+"""In a command, stands for a folder. Its `*.log` files come back in the outcome."""
+_ON_A_CLUSTER = 4
+_LONGEST_LOG = 1 << 22
+_live: set[subprocess.Popen[bytes]] = set()
+
+
+class Options(NamedTuple):
+    """What all three commands take."""
+
+    command: list[str]
+    match: str | None = None
+    store: str | None = None
+    jobs: int | None = None
+    scheduler: str | None = None
+    timeout: float | None = None
+    cpu: str | None = None
+    progress: Callable[[str], None] = lambda text: None
+
+
+class Plan(Struct, kw_only=True):
+    """What the supervisor and the agent are to do differently in one run."""
+
+    session: int | None = None
+    """The pytest session that imports only `files` and runs only `tests`, in that order."""
+    files: list[str] = []
+    tests: list[str] = []
+    stop_at: list[str] = []
+    """The tests do not go on after a crash whose group begins with one of these."""
+    environ: dict[str, str] = {}
+    paths: list[str] = []
+    sites: list[str] = []
+    """Like `paths`, these go to the front of `sys.path`; their .pth files are read too."""
+    checkout: tuple[str, str] | None = None
+    """The user's checkout, and the build tree that stands in for it."""
+    collect_often: bool = False
+    switch_often: bool = False
+
+
+class Trial(Struct):
+    command: list[str]
+    folder: str = msgspec.field(default_factory=os.getcwd)
+    plan: Plan = msgspec.field(default_factory=Plan)
+    options: list[str] | None = None
+    """For `crashsite run`, in place of the user's."""
+
+
+class Spent(Exception):
+    """The budget allows no more runs."""
+
+
+class Bench:
+    def __init__(self, options: Options, pool: Executor, width: int, budget: int) -> None:
+        self.width, self.budget, self.runs = width, budget, 0
+        self.progress, self._pool = options.progress, pool
+        self._options = [f"--timeout={options.timeout}"] if options.timeout else []
+        self._options += [f"--cpu={options.cpu}"] if options.cpu else []
+
+    def run(self, wanted: Trial, most: int | None = None) -> list[Outcome]:
+        """As many runs at once as the user allows, and no more than `most`."""
+        count = min(self.width, most or self.width, self.budget - self.runs)
+        if count <= 0:
+            raise Spent
+        options = self._options if wanted.options is None else wanted.options
+        futures = [self._pool.submit(attempt, wanted, options) for _ in range(count)]
+        outcomes = [future.result() for future in futures]
+        self.runs += count
+        return outcomes
+
+    def repeat(self, wanted: Trial, times: int, enough: Callable[[], bool]) -> Iterator[Outcome]:
+        """`enough` is asked between batches, so that no finished run goes unread."""
+        while times > 0 and not enough():
+            outcomes = self.run(wanted, times)
+            times -= len(outcomes)
+            yield from outcomes
+
+
+@contextmanager
+def open_bench(options: Options, budget: int) -> Iterator[Bench]:
+    width = options.jobs or (_ON_A_CLUSTER if options.scheduler else 1)
+    try:
+        with executor(width, options.scheduler) as pool:
+            yield Bench(options, pool, width, budget)
+    finally:
+        for process in list(_live):
+            process.kill()  # Its watchdog ends the tests.
+        options.progress("")
+
+
+def attempt(wanted: Trial, options: list[str]) -> Outcome:
+    if not os.path.isdir(wanted.folder):
+        return Outcome(Findings(), 0, f"there is no folder {wanted.folder}")
+    with tempfile.TemporaryDirectory(prefix="crashsite-trial", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        plan = {**msgspec.structs.asdict(wanted.plan), "parent": os.getpid()}
+        (folder / trial.PLAN).write_bytes(protocol.pack(plan))
+        words = [sys.executable, "-P", "-m", "crashsite", "run", "--no-store", *options]
+        words += ["--out", name, "--trial", name, "--"]
+        words += [word.replace(LOGS, name) for word in wanted.command]
+        started = monotonic()
+        with open(folder / "output", "w+b") as output:
+            process = subprocess.Popen(
+                words,
+                cwd=wanted.folder,
+                env={**os.environ, "PWD": wanted.folder},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+            _live.add(process)
+            status = process.wait()
+            _live.remove(process)
+            output.seek(max(0, output.seek(0, os.SEEK_END) - 4000))
+            said = Redactor().text(last_line(output.read().decode(errors="replace")))
+        report = folder / "crashes.json"
+        findings = Findings()
+        if report.exists():
+            findings = msgspec.json.decode(report.read_bytes(), type=Findings)
+        if findings.exit_status is None:
+            said = said.removeprefix("crashsite: ")
+            if status == 2 and not said.startswith("cannot run '"):
+                raise UserError(said)
+        outcome = Outcome(findings, monotonic() - started, said)
+        outcome.read_tests(folder)
+        for log in sorted(folder.glob("*.log")):
+            with log.open(encoding="utf-8", errors="replace") as file:
+                outcome.logs.append(file.read(_LONGEST_LOG))
+        return outcome
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip()[:500]

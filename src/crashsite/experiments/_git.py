@@ -1,0 +1,126 @@
+"""A build tree that borrows a repository's objects, and never writes to that repository."""
+
+import os
+import shutil
+import stat
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from crashsite.errors import UserError
+from crashsite.experiments._bench import last_line
+
+REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+"""In a hook or an alias, these would point each git at the user's repository."""
+_SETTINGS = ["-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false", "-c", "gc.auto=0"]
+
+
+class GitError(Exception):
+    pass
+
+
+def git(folder: Path, *words: str, check: bool = True) -> str:
+    environ = os.environ | {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *_SETTINGS, *words],
+            env={name: value for name, value in environ.items() if name not in REDIRECTS},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+        )
+    except FileNotFoundError:
+        raise UserError("bisecting commits needs git, which is not on PATH") from None
+    if done.returncode and check:
+        fatal = [line for line in done.stderr.splitlines() if line.startswith("fatal: ")]
+        raise GitError((fatal[0] if fatal else last_line(done.stderr)).removeprefix("fatal: "))
+    return done.stdout.removesuffix("\n")
+
+
+def listed(folder: Path, *words: str) -> list[str]:
+    return git(folder, words[0], "-z", *words[1:], check=False).split("\0")[:-1]
+
+
+def git_folder(checkout: Path) -> Path:
+    return checkout / git(checkout, "rev-parse", "--git-common-dir")
+
+
+def check_out(tree: Path, source: Path, commit: str, checkout: Path | None) -> None:
+    """`source` is the git folder that has the objects, and `checkout` its working tree."""
+    own = tree / ".git"
+    if not (own / "objects/info/alternates").exists():
+        _borrow(tree, source)
+    for lock in own.glob("*.lock"):  # Left by a kill.
+        lock.unlink()
+    before = git(tree, "rev-parse", "-q", "--verify", "HEAD", check=False)
+    links = _submodules(tree, commit)
+    if before:
+        for path in _submodules(tree, before).keys() - links.keys():
+            remove(tree / path)
+        # Python trusts bytecode whose source has the same size and the same second.
+        for path in listed(tree, "diff", "--name-only", "--no-renames", before, commit, "--"):
+            if path.endswith(".py"):
+                remove((tree / path).parent / "__pycache__")
+    git(tree, "checkout", "-q", "--force", "--detach", "--no-recurse-submodules", commit, "--")
+    for path, (name, pinned) in links.items():
+        inner = checkout / path if checkout and (checkout / path / ".git").exists() else None
+        objects = git_folder(inner) if inner else source / "modules" / name
+        update = ["submodule", "update", "-q", "--init", "--force", "--recursive", "--", path]
+        if not objects.is_dir():
+            git(tree, *update, check=False)  # The user does without it, so the command may too.
+            continue
+        try:
+            check_out(tree / path, objects, pinned, inner)
+        except GitError:
+            git(tree, *update)  # It fetches the commit that the user's copy lacks.
+
+
+def _borrow(tree: Path, source: Path) -> None:
+    """A clone would lose commits that no branch has, and a worktree is noted in the source."""
+
+    def ask(*words: str) -> str:
+        return git(source, "--git-dir=.", "--work-tree=.", *words, check=False)
+
+    remove(tree / ".git")
+    tree.mkdir(parents=True, exist_ok=True)
+    git(tree, "init", "-q", f"--object-format={ask('rev-parse', '--show-object-format')}")
+    own = tree / ".git"
+    # Relative submodules, partial clones, LFS and line ends depend on these.
+    wanted = r"^(remote\.|submodule\..*\.url|filter\.|core\.(autocrlf|eol|longpaths)$)"
+    for entry in ask("config", "-z", "--local", "--get-regexp", wanted).split("\0")[:-1]:
+        git(tree, "config", "--add", "--", *entry.partition("\n")[::2])
+    if (source / "lfs").is_dir():
+        git(tree, "config", "lfs.storage", str(source / "lfs"))
+    if (source / "shallow").exists():
+        shutil.copyfile(source / "shallow", own / "shallow")
+    # Builds take their version from the nearest tag.
+    if tags := ask("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags"):
+        (own / "packed-refs").write_bytes(os.fsencode(f"{tags}\n"))
+    (own / "objects/info/alternates").write_bytes(os.fsencode(source.resolve() / "objects"))
+
+
+def _submodules(tree: Path, commit: str) -> dict[str, tuple[str, str]]:
+    """The name and commit of each, by its path."""
+    blob = f"--blob={commit}:.gitmodules"
+    entries = [x.partition("\n") for x in listed(tree, "config", blob, "--get-regexp", r"\.path$")]
+    names = {path: key[len("submodule.") : -len(".path")] for key, _, path in entries}
+    rows = listed(tree, "ls-tree", commit, "--", *names) if names else []
+    found = {path: row.split() for row, _, path in (row.partition("\t") for row in rows)}
+    return {
+        path: (names[path], row[2])
+        for path, row in found.items()
+        if row[1] == "commit" and path in names and ".." not in Path(names[path]).parts
+    }
+
+
+def remove(folder: Path) -> None:
+    def force(action: Callable[[str], object], path: str, error: object) -> None:
+        if action in (os.unlink, os.rmdir) and os.name == "nt":  # Git's objects are read-only.
+            try:
+                os.chmod(path, stat.S_IWRITE)
+                action(path)
+            except OSError:
+                return
+
+    shutil.rmtree(folder, onerror=force)

@@ -1,0 +1,38 @@
+"""What a bisection needs of commits and of releases alike."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from crashsite.experiments._bench import Trial
+from crashsite.model import Difference
+
+
+class Broken(Exception):
+    """This candidate cannot be built or installed. The text says why."""
+
+
+class History(ABC):
+    names: list[str]
+    """The good end, the candidates with parents first, and the bad end."""
+    parents: list[list[int]]
+    notes: list[str]
+
+    @abstractmethod
+    def prepare(self, node: int, folder: Path) -> Trial:
+        """Make a candidate ready to run, writing only under `folder`. Raises Broken."""
+
+    @abstractmethod
+    def ready(self) -> list[int]:
+        """The candidates that can be run without delay."""
+
+    def label(self, node: int) -> str:
+        return self.names[node]
+
+    def before(self, node: int) -> str:
+        return self.names[self.parents[node][0]]
+
+    def title(self, node: int) -> str | None:
+        return None
+
+    def differences(self, good: int, bad: int, folder: Path) -> list[Difference]:
+        return []

@@ -1,0 +1,98 @@
+"""A list of tests as a command that needs no crashsite."""
+
+import os
+import re
+import shlex
+import subprocess
+from typing import NamedTuple
+
+from crashsite.experiments._bench import Plan, Trial
+from crashsite.experiments._outcome import Session
+from crashsite.redact import Redactor
+
+_INCIDENTAL = r"_|PWD|OLDPWD|SHLVL|LC_CTYPE|(?:CRASHSITE|COV_CORE|TOX|PYTEST_VERSION|MAKE|MFLAGS).*"
+_INCIDENTAL += r"|_NO_DEBUG_HEAP|KMP_AFFINITY|WINE.*"
+_AGENT = r"crashsite-\w+.boot$"
+_LONGEST = 30_000
+"""Windows takes no longer command line."""
+
+
+class Step(NamedTuple):
+    """A test, or the mere import of a test file."""
+
+    node: str
+    path: str
+    is_import: bool = False
+
+
+def planned(command: list[str], session: Session, steps: list[Step], stop_at: list[str]) -> Trial:
+    paths = {step.path for step in steps}
+    files = [path for path in session.files if path in paths]
+    plan = Plan(
+        session=session.number,
+        files=files + sorted(paths.difference(files)),
+        tests=[step.node for step in steps if not step.is_import],
+        stop_at=stop_at,
+    )
+    return Trial(command, plan=plan)
+
+
+def plain(command: list[str], session: Session, steps: list[Step]) -> Trial | None:
+    """The user's own words where they end in pytest's arguments, else what those led to."""
+    launch = session.launch
+    assert launch
+    options = list(launch.args)
+    for word in reversed(launch.targets):
+        if word in options:
+            del options[len(options) - 1 - options[::-1].index(word)]
+    options = [word for word in options if word not in ("--pyargs", "--lf", "--sw", "--")]
+    options += launch.in_order
+    tested = {step.path for step in steps if not step.is_import}
+    for step in steps:
+        path = _shortest(step.path, launch.folder)
+        if not step.is_import:
+            options.append(path + "".join(step.node.partition("::")[1:]))
+        elif step.path not in tested:
+            options += [path, f"--deselect={step.node}::"] if tested else [path]
+    if not tested:
+        options += ["--collect-only", *([] if steps else ["--ignore-glob=*"])]
+    if sum(len(word) + 3 for word in options) > _LONGEST:
+        return None
+    start = len(command) - len(launch.args)
+    named = start > 0 and re.fullmatch(r"(?:-m)?py\.?test(?:\.exe)?", _name(command[start - 1]))
+    if named and command[start:] == launch.args:
+        return Trial(command[:start] + options)
+    environ = dict(launch.environ)
+    entries = environ.pop("PYTHONPATH", "").split(os.pathsep)
+    path = os.pathsep.join(entry for entry in entries if not re.search(_AGENT, entry))
+    changed = {
+        name: value
+        for name, value in environ.items()
+        if os.environ.get(name) != value and not re.fullmatch(_INCIDENTAL, name)
+    }
+    if path and path != os.environ.get("PYTHONPATH"):
+        changed["PYTHONPATH"] = path
+    return Trial(launch.program + options, launch.folder, Plan(environ=changed))
+
+
+def _name(word: str) -> str:
+    return os.path.basename(word).lower()
+
+
+def _shortest(path: str, folder: str) -> str:
+    inside = path.startswith(folder + os.sep)
+    return path[len(folder) + 1 :].replace(os.sep, "/") if inside else path
+
+
+def spelled(trial: Trial) -> str:
+    """For sh, or on Windows for cmd."""
+    elsewhere = not os.path.samefile(trial.folder, ".")
+    if os.name == "nt":
+        parts = [f'cd /d "{trial.folder}"'] * elsewhere
+        parts += [f'set "{name}={value}"' for name, value in trial.plan.environ.items()]
+        line = " && ".join([*parts, subprocess.list2cmdline(trial.command)])
+    else:
+        words = [f"{name}={shlex.quote(value)}" for name, value in trial.plan.environ.items()]
+        line = " ".join([*words, shlex.join(trial.command)])
+        line = f"(cd {shlex.quote(trial.folder)} && {line})" if elsewhere else line
+    return Redactor({**os.environ, **trial.plan.environ}).text(line)

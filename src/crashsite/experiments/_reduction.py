@@ -1,0 +1,114 @@
+"""From a pytest run that crashed to the few tests, and the parameters, that make it crash."""
+
+from collections import Counter
+
+from crashsite.analysis.shrink import Shrinker, deciding_parameters
+from crashsite.experiments._bench import Bench
+from crashsite.experiments._outcome import Outcome, Session
+from crashsite.experiments._plain import Step, planned
+from crashsite.experiments._target import Target, Verdict
+from crashsite.model import Tally
+
+_MOST_CASES = 200
+
+
+class Reduction:
+    def __init__(
+        self, bench: Bench, command: list[str], target: Target, session: Session, hit: Verdict
+    ) -> None:
+        self._bench, self._command, self._target, self.session = bench, command, target, session
+        self._repeats = 1
+        self._take(session, hit)
+
+    def _take(self, session: Session, hit: Verdict) -> None:
+        """The steps that led to a crash: each import, and then each test of its process."""
+        pid = hit.crash.pid if hit.crash else None
+        lists = session.started.values()
+        tests = session.started.get(pid or 0) or next((x for x in lists if hit.test in x), None)
+        if tests is None:
+            tests = [test for each in lists for test in each]
+        steps = [Step(node, path, True) for path, node in session.files.items()]
+        steps += [Step(test, session.collected[test]) for test in dict.fromkeys(tests)]
+        nodes = [step.node for step in steps]
+        self.victim = [steps[nodes.index(hit.test)]] if hit.test in nodes else []
+        own = {step.path for step in self.victim}
+        self.before = steps[: nodes.index(hit.test)] if hit.test in nodes else steps
+        self.before = [step for step in self.before if not (step.is_import and step.path in own)]
+
+    @property
+    def steps(self) -> list[Step]:
+        return self.before + self.victim
+
+    def _run(self, steps: list[Step], *, resume: bool = False) -> list[Outcome]:
+        stop_at = [] if resume else self._target.stop_at
+        return self._bench.run(planned(self._command, self.session, steps, stop_at))
+
+    def shrink(self, usual: Tally) -> None:
+        """Leaves the shortest list that has crashed, also when the budget runs out."""
+        while self._shrink_once(usual):
+            pass
+
+    def _shrink_once(self, usual: Tally) -> bool:
+        """True if the crash moved to an earlier test, which is then the victim."""
+        before = self.before
+        hits: dict[tuple[int, ...], str | None] = {}
+
+        def run(items: list[int]) -> tuple[int, int]:
+            self._bench.progress(f"shrinking: {len(shrinker.best) + len(self.victim)} steps left")
+            steps, crashed = [before[item] for item in items] + self.victim, 0
+            outcomes = self._run(steps)
+            for outcome in outcomes:
+                if (verdict := self._target.judge(outcome)).state == "crash":
+                    crashed += 1
+                    hits[tuple(items)] = verdict.test
+            return crashed, len(outcomes) - crashed
+
+        shrinker = Shrinker(len(before), run, usual.crashed, usual.runs - usual.crashed)
+        try:
+            shrinker.shrink()
+        finally:
+            self.before = [before[item] for item in shrinker.best]
+            self._repeats = shrinker.repeats
+        nodes, test = [step.node for step in self.before], hits.get(tuple(shrinker.best))
+        if test not in nodes:
+            return False
+        at = nodes.index(test)
+        self.before, self.victim = self.before[:at], [self.before[at]]
+        return True
+
+    def parameters(self) -> dict[str, list[str]]:
+        """Run each other case of the victim's function in its place."""
+        victim = self.victim[0].node if self.victim else ""
+        if victim not in self.session.parameters:
+            return {}
+        function, values = victim.partition("[")[0], dict(self.session.parameters)
+        taken = {step.node for step in self.steps}
+        cases = [x for x in self.session.collected if x.startswith(f"{function}[")]
+        pending = [case for case in cases if case not in taken][:_MOST_CASES]
+        crashed, clean = [victim], Counter[str]()
+        # A successor has lost what the earlier tests did.
+        alone = all(step.is_import for step in self.before)
+        while pending:
+            self._bench.progress(f"trying other parameters: {len(pending)} cases left")
+            steps = [Step(case, self.session.collected[case]) for case in pending]
+            reached = set()
+            for outcome in self._run(self.before + steps, resume=alone):
+                for session in outcome.sessions.values():
+                    values |= session.parameters
+                died, ran = self._cases(outcome)
+                crashed += [case for case in pending if case in died and case not in crashed]
+                clean.update(ran - died)
+                reached |= (died | ran).intersection(pending)
+            if not reached:
+                break
+            pending = [x for x in pending if x not in crashed and clean[x] < self._repeats]
+        survived = [x for x in cases if clean[x] >= self._repeats and x not in crashed]
+        return deciding_parameters([values[x] for x in crashed], [values[x] for x in survived])
+
+    def _cases(self, outcome: Outcome) -> tuple[set[str], set[str]]:
+        """Those that showed the crash, and those that ran to their end."""
+        died = {c.test for c in outcome.crashes if c.test and self._target.matches(c)}
+        if self._target.mode == "failure":
+            died |= {result.node for result in outcome.results if result.outcome == "failed"}
+        ran = {r.node for r in outcome.results if r.phase == "call" and r.outcome != "skipped"}
+        return died, ran

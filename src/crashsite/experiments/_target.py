@@ -1,0 +1,146 @@
+"""What a search looks for, and what one run says about it."""
+
+import re
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from crashsite.analysis.likeness import related, same
+from crashsite.experiments._outcome import Outcome, Result
+from crashsite.model import Crash, Subject
+from crashsite.redact import Redactor
+
+_NO_RUN = {125: "status 125", 126: "not executable", 127: "command not found"}
+_MISSING = ("ImportError", "ModuleNotFoundError")
+
+
+class Verdict(NamedTuple):
+    state: Literal["crash", "clean", "other", "void"]
+    """`other`: the test ran and failed in another way. `void`: it never ran."""
+    why: str = ""
+    form: str = ""
+    """What other failures of one kind share."""
+    crash: Crash | None = None
+    test: str | None = None
+
+
+class Target(Struct):
+    mode: str = "group"
+    """`group`, `family`, `crash` or `failure`."""
+    ids: list[str] = []
+    examples: list[Crash] = []
+    tests: list[str] = []
+    """Where it has been seen. A run that reaches none of them counts for nothing."""
+    phase: str | None = None
+    rebuilt: bool = False
+
+    @property
+    def stop_at(self) -> list[str]:
+        groups = [*self.ids, *(crash.group for crash in self.examples)]
+        return groups if groups and self.mode in ("group", "family") else [""]
+
+    def expect(self, subject: Subject) -> None:
+        self.tests, self.phase = list(subject.trend.tests), subject.crash.phase
+
+    def matches(self, crash: Crash) -> bool:
+        if self.mode in ("crash", "failure") or not (self.ids or self.examples):
+            return True
+        return crash.group.startswith(tuple(self.ids)) or any(
+            same(known, crash, rebuilt=self.rebuilt)
+            or (self.mode == "family" and related(known, crash))
+            for known in self.examples
+        )
+
+    def judge(self, outcome: Outcome) -> Verdict:
+        """The first hit also settles what is looked for, where the user has left that open."""
+        crashes = outcome.findings.crashes if self.ids else outcome.crashes
+        for crash in sorted(crashes, key=lambda crash: crash.role == "child" and not crash.test):
+            if self.matches(crash):
+                if not self.examples:
+                    self.examples = [crash]
+                self._seen_in(crash.test, crash.phase)
+                return Verdict("crash", crash.signature, crash=crash, test=crash.test)
+        if outcome.status is None or outcome.status in _NO_RUN:
+            return Verdict("void", outcome.last_line or _NO_RUN.get(outcome.status or 0, ""))
+        failed = [result for result in outcome.results if result.outcome == "failed"]
+        if self.mode == "failure" and outcome.status:
+            ran = [r for r in failed if r.phase != "collection" or self.phase in (None, r.phase)]
+            if ran:
+                self._seen_in(ran[0].node, ran[0].phase)
+                return Verdict("crash", _told(ran[0]), test=ran[0].node)
+            if not outcome.sessions and not self.tests:
+                return Verdict("crash", _status(outcome))
+        return self._with_tests(outcome) if outcome.sessions else self._without_tests(outcome)
+
+    def _seen_in(self, test: str | None, phase: str | None) -> None:
+        if not self.tests:
+            self.phase = phase
+        if test and test not in self.tests and phase == self.phase and len(self.tests) < 100:
+            self.tests.append(test)
+
+    def _without_tests(self, outcome: Outcome) -> Verdict:
+        if crashes := outcome.crashes:
+            return Verdict("other", crashes[0].signature, crashes[0].signature)
+        if not outcome.status:
+            return Verdict("clean")
+        if any(".py" in test for test in self.tests) or "No module named" in outcome.last_line:
+            return Verdict("void", f"it never got to the test ({_status(outcome)})")
+        error = "".join(re.findall(r"^[\w.]*(?:Error|Exception)\b", outcome.last_line))
+        return Verdict("other", _status(outcome), f"{outcome.status} {error}")
+
+    def _with_tests(self, outcome: Outcome) -> Verdict:
+        results = [
+            Result(c.test or "", c.phase or "call", "crashed", c.signature) for c in outcome.crashes
+        ]
+        results += outcome.results
+        own = [r for r in results if not self.tests or among(r.node, self.tests)]
+        bad = [r for r in own if r.outcome in ("failed", "crashed")]
+        if self.phase == "collection":
+            bad = [r for r in bad if r.phase == "collection"]
+        if not self._reached(outcome, own):
+            reasons = [r for r in own if r.outcome != "passed"]
+            reasons += [r for r in results if r.outcome == "crashed" or r.phase == "collection"]
+            name = self.tests[0] if self.tests else "the tests"
+            why = _told(reasons[0]) if reasons else _status(outcome)
+            return Verdict("void", f"{name} never ran ({why})")
+        if not bad:
+            return Verdict("clean")
+        form = bad[0].said if bad[0].outcome == "crashed" else re.split("[ :]", bad[0].said)[0]
+        return Verdict("other", _told(bad[0]), form)
+
+    def _reached(self, outcome: Outcome, own: list[Result]) -> bool:
+        """Whether the run got as far as the crash would."""
+        unimported = [r for r in own if r.phase == "collection"]
+        if self.phase == "collection":
+            files = [file for s in outcome.sessions.values() for file in s.files.values()]
+            tried = any(not self.tests or among(file, self.tests) for file in files)
+            return tried and not any(map(_never_began, unimported))
+        if not self.tests and any(r.outcome != "skipped" for r in unimported):
+            return False  # With no test to go by, the crash may be in what was left out.
+        if not self.tests and self.phase == "exit" and outcome.status in (0, 5):
+            return True
+        phases = ("call", "setup") if self.phase == "setup" else ("call",)
+        return any(r.phase in phases and not _never_began(r) for r in own)
+
+
+def _never_began(result: Result) -> bool:
+    return result.outcome == "skipped" or result.said.startswith(_MISSING)
+
+
+def among(node: str, tests: Collection[str]) -> bool:
+    """A log may give only the end of a test's id, or only its file."""
+    forms = {node, node.partition("[")[0], node.partition("::")[0]}
+    return any(
+        form == test or form.endswith((f"/{test}", f"::{test}")) or test.endswith(f"/{form}")
+        for test in tests
+        for form in forms
+    )
+
+
+def _told(result: Result) -> str:
+    return Redactor().text(": ".join(filter(None, [result.node, result.said])))
+
+
+def _status(outcome: Outcome) -> str:
+    return ": ".join(filter(None, [f"status {outcome.status}", outcome.last_line]))

@@ -1,0 +1,44 @@
+"""Run a build or an installer, and say in one line why it failed."""
+
+import os
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from crashsite.experiments._bench import last_line
+from crashsite.redact import Redactor
+
+MARK = "CRASHSITE_SEARCH"
+"""Set for each build, to the search's folder."""
+
+
+def run_tool(
+    command: str | list[str], folder: Path | None = None, environ: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        shell=isinstance(command, str),
+        cwd=folder,
+        env=environ,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+
+
+def complaint(done: subprocess.CompletedProcess[str]) -> str:
+    errors = re.findall(r"(?im)^(?!.*Ignored the following).*\berror\b ?:.*", done.stdout)
+    return Redactor().text(last_line(errors[0] if errors else done.stdout))
+
+
+def end_builds(folder: Path) -> None:
+    """A build outlives a search that is killed, and would write into the next one's tree."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and process.environ().get(MARK) == str(folder):
+                process.kill()

@@ -1,0 +1,184 @@
+"""`crashsite bisect`: make the runs that the search asks for, and say what they show."""
+
+from copy import deepcopy
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+
+from crashsite.analysis.bisection import Course
+from crashsite.experiments._bench import Bench, Options, Spent, open_bench
+from crashsite.experiments._commits import Commits
+from crashsite.experiments._diary import Diary, Entry, open_diary
+from crashsite.experiments._history import Broken, History
+from crashsite.experiments._records import choose_target, save
+from crashsite.experiments._target import Target
+from crashsite.model import Bisection, Skip
+
+BUDGET = 1000
+
+
+class Span(NamedTuple):
+    """What is searched."""
+
+    good: str
+    bad: str
+    repo: str | None = None
+    build: str | None = None
+    package: str | None = None
+    indexes: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+
+
+def bisect(
+    options: Options, span: Span, rate: float | None, runs: int | None, *, restart: bool = False
+) -> Bisection:
+    target, subject = choose_target(options)
+    target.rebuilt = True
+    history: History
+    if span.package:
+        from crashsite.experiments._releases import Releases
+
+        sources = list(span.indexes), list(span.folders)
+        history = Releases(span.good, span.bad, span.package, *sources, options.command)
+    else:
+        history = Commits(span.good, span.bad, span.repo, span.build, options.command)
+    how = options.command, options.match, options.timeout, options.cpu
+    with (
+        open_diary((history.names, span[2:], how), restart=restart) as diary,
+        open_bench(options, runs or BUDGET) as bench,
+    ):
+        search = _Search(history, diary, bench, target, rate)
+        result = search.run()
+        diary.worth_keeping = search.spent
+    group = subject.id if subject else result.crash.group if result.crash else None
+    if result.candidates:
+        save(options, group, "bisect", result)
+    return result
+
+
+class _Search:
+    def __init__(
+        self, history: History, diary: Diary, bench: Bench, target: Target, rate: float | None
+    ) -> None:
+        self._history, self._diary, self._bench, self._target = history, diary, bench, target
+        self._course = Course(history.parents, rate)
+        self._result = Bisection(notes=history.notes)
+        self._build_seconds = self._run_seconds = 0.0
+        self.spent = False
+
+    def run(self) -> Bisection:
+        course, result = self._course, self._result
+        for entry in self._diary.read():
+            self._take(entry)
+        if result.runs:
+            result.notes.append(f"It went on from the {result.runs} runs of an earlier search.")
+        try:
+            while (node := course.next(self._costs(), self._bench.width)) is not None:
+                self._visit(node)
+        except Spent:
+            self.spent = True
+            result.notes.append(
+                f"The budget of {self._bench.budget} runs is spent. The same command goes on "
+                "from here."
+            )
+        crash = self._target.examples[:1] if course.crashed.total() else []
+        result.crash = crash[0] if crash else None
+        result.good_error = course.failures.get(0)
+        result.skipped = [
+            Skip(self._history.names[n], x) for n, x in sorted(course.skipped.items())
+        ]
+        result.problem = self._problem()
+        if not result.problem:
+            self._conclude()
+        return result
+
+    def _take(self, entry: Entry) -> None:
+        self._target = entry.target or self._target
+        self._result.runs += entry.state != "broken"
+        self._course.record(entry.node, entry.state, entry.why, entry.form)
+
+    def _costs(self) -> np.ndarray | None:
+        if not self._run_seconds:
+            return None
+        costs = np.full(len(self._history.names), self._build_seconds / self._run_seconds)
+        costs[self._history.ready()] = 0
+        return costs
+
+    def _visit(self, node: int) -> None:
+        history, bench, result = self._history, self._bench, self._result
+        if bench.runs >= bench.budget:
+            raise Spent
+        left = len(self._course.search.plausible())
+        state = f"{result.runs} runs, {left} candidate{'s' * (left != 1)} left"
+        started, building = monotonic(), node not in history.ready()
+        bench.progress(f"{state}; {'preparing' if building else 'running'} {history.label(node)}")
+        result.builds += building
+        try:
+            trial = history.prepare(node, self._diary.folder)
+        except Broken as error:
+            self._note(Entry(node, "broken", str(error)))
+            return
+        if building:
+            # The first build is the only one from scratch, and says little of the others.
+            weight = 1 if result.builds <= 2 else 0.3
+            self._build_seconds += weight * (monotonic() - started - self._build_seconds)
+            bench.progress(f"{state}; running {history.label(node)}")
+        trial.plan.stop_at = self._target.stop_at
+        for outcome in bench.run(trial):
+            weight = 0.3 if self._run_seconds else 1
+            self._run_seconds += weight * (outcome.seconds - self._run_seconds)
+            known = deepcopy(self._target)
+            verdict = self._target.judge(outcome)
+            learnt = self._target if self._target != known else None
+            self._note(Entry(node, verdict.state, verdict.why, verdict.form, learnt))
+
+    def _note(self, entry: Entry) -> None:
+        self._diary.add(entry)
+        self._take(entry)
+
+    def _problem(self) -> str | None:
+        course, label = self._course, self._history.label
+        bad = course.bad
+        if course.crashed[0]:
+            return (
+                f"the good end {label(0)} crashes too ({course.crashed[0]} of "
+                f"{course.counted[0]} runs). Choose an older one."
+            )
+        if course.crashed[bad]:
+            return None
+        if bad in course.skipped or not course.counted[bad]:
+            why = course.skipped.get(bad, "no run counted")
+            return f"the bad end {label(bad)} cannot be tested: {why}"
+        other = f"; it failed otherwise: {course.failures[bad]}" if bad in course.failures else ""
+        hint = "For a rarer crash, give --rate."
+        if other:
+            hint = "To search for that, use --match failure."
+        return (
+            f"the bad end {label(bad)} did not crash in {course.counted[bad]} runs{other}. {hint}"
+        )
+
+    def _conclude(self) -> None:
+        history, course, result = self._history, self._course, self._result
+        search = course.search
+        belief = search.belief()
+        nodes = belief.nodes if belief.settled else search.plausible()
+        nodes = [node for node in nodes if node] or [1]
+        result.confidence, result.rate = float(search.posterior[nodes].sum()), search.rate
+        result.candidates = [history.names[node] for node in nodes]
+        result.last_good = history.before(nodes[0])
+        if belief.settled and len(nodes) == 1:
+            result.first_bad = result.candidates[0]
+        for node in nodes[:20]:
+            if title := history.title(node):
+                result.titles[history.names[node]] = title
+        parent = history.parents[nodes[0]][0]
+        if parent in course.hiding:
+            result.notes.append(
+                f"{history.label(parent)} fails in another way, which may hide the crash there "
+                f"and before it: {course.failures[parent]}"
+            )
+        if 0 in course.skipped:
+            result.notes.append("The good end could not be tested, and was taken on trust.")
+        if belief.settled:
+            result.differences = history.differences(parent, nodes[-1], self._diary.folder)

@@ -1,0 +1,167 @@
+"""`crashsite repro`: how often it crashes, the least that makes it crash, and what helps."""
+
+from collections import Counter
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from crashsite.analysis.exact import rate
+from crashsite.analysis.likeness import MEMORY_KINDS
+from crashsite.analysis.shrink import runs_needed
+from crashsite.config import load_knowledge
+from crashsite.errors import UserError
+from crashsite.experiments._amplifiers import amplify, under_valgrind
+from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
+from crashsite.experiments._outcome import Outcome
+from crashsite.experiments._plain import plain, planned, spelled
+from crashsite.experiments._records import choose_target, save
+from crashsite.experiments._reduction import Reduction
+from crashsite.experiments._target import Verdict
+from crashsite.model import Environment, Reproduction, Tally
+from crashsite.redact import Redactor
+from crashsite.store import remember_run
+
+_MOST_RUNS, _ENOUGH_CRASHES, _CERTAIN = 60, 8, 3
+_VOID_RUNS = 3
+_RARE = 0.25
+_FURTHER_RUNS = 500
+
+
+def repro(
+    options: Options, runs: int | None, budget: int | None, amplifiers: bool | None
+) -> Reproduction:
+    """`runs` measure the rate. `amplifiers`: None tries them where they may help."""
+    search = _Repro(options)
+    result = search.result
+    with open_bench(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as bench:
+        try:
+            search.measure(bench, runs)
+            search.reduce(bench)
+            if amplifiers is not False:
+                search.amplify(bench, forced=bool(amplifiers))
+        except Spent:
+            result.notes.append(f"The budget of {bench.budget} runs is spent; --budget raises it.")
+        result.total_runs = bench.runs
+    if search.first and result.crash:
+        if not options.store:
+            findings = replace(search.first[0].findings, crashes=[result.crash])
+            remember_run(findings, load_knowledge())
+        save(options, search.group or result.crash.group, "repro", result)
+    return result
+
+
+class _Repro:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._target, subject = choose_target(options)
+        self.group = subject.id if subject else None
+        self.result = Reproduction(command=Redactor().command(options.command))
+        self.first: tuple[Outcome, Verdict] | None = None
+        self._environment = Environment()
+        self._trial = Trial(options.command)
+        """The least that is known to crash."""
+        self._usual = Tally()
+        """Its runs."""
+
+    def measure(self, bench: Bench, runs: int | None) -> None:
+        usual, result = self._usual, self.result
+        others, void = Counter[str](), 0
+        examples: dict[tuple[str, str], str] = {}
+
+        def enough() -> bool:
+            certain = usual.crashed == usual.runs >= _CERTAIN
+            return runs is None and (certain or usual.crashed >= _ENOUGH_CRASHES)
+
+        with suppress(Spent):
+            for outcome in bench.repeat(self._whole(), runs or _MOST_RUNS, enough):
+                verdict = self._target.judge(outcome)
+                self._trial.plan.stop_at = self._target.stop_at
+                self._environment = outcome.findings.environment or self._environment
+                void += verdict.state == "void"
+                if not usual.runs and (outcome.status is None or void >= _VOID_RUNS):
+                    raise UserError(f"the command shows nothing: {verdict.why}")
+                usual.runs += verdict.state != "void"
+                usual.crashed += verdict.state == "crash"
+                if verdict.state == "crash":
+                    self.first = self.first or (outcome, verdict)
+                elif verdict.why:
+                    kind = "counted for nothing" if verdict.state == "void" else "failed otherwise"
+                    what = examples.setdefault((kind, verdict.form), f"{kind}: {verdict.why}")
+                    others[what] += 1
+                bench.progress(f"measuring: {usual.crashed} of {usual.runs} runs crashed")
+        if not usual.runs:
+            raise UserError(f"the command shows nothing: {verdict.why}")
+        measured = rate(usual.crashed, usual.runs)
+        result.runs, result.crashed, result.rate = usual.runs, usual.crashed, measured.value
+        result.interval = measured.low, measured.high
+        result.notes += [f"{count} of the runs {what}" for what, count in others.most_common(5)]
+        result.crash = self.first[1].crash if self.first else None
+
+    def _whole(self) -> Trial:
+        self._trial.plan = Plan(stop_at=self._target.stop_at)
+        return self._trial
+
+    def reduce(self, bench: Bench) -> None:
+        if self.first is None:
+            return
+        (outcome, hit), result, command = self.first, self.result, self._options.command
+        result.reproducer = spelled(self._trial)
+        session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
+        if session is None or not (session.files or session.collected):
+            result.tests = [hit.test] if hit.test else []
+            return
+        reduction = Reduction(bench, command, self._target, session, hit)
+        result.minimal = False
+        try:
+            reduction.shrink(self._usual)
+            result.minimal = True
+        finally:
+            steps = reduction.steps
+            tested = {step.path for step in steps if not step.is_import}
+            steps = [step for step in steps if not (step.is_import and step.path in tested)]
+            result.tests = [step.node for step in steps]
+            result.imports = [step.node for step in steps if step.is_import]
+            short = plain(command, session, steps)
+        if short and self._confirm(bench, short):
+            result.reproducer, self._trial = spelled(short), short
+        else:
+            self._trial = planned(command, session, steps, self._target.stop_at)
+            result.notes.append(
+                "These tests crashed within your command, but not when named on pytest's command "
+                "line, so the whole command stands as the reproducer."
+            )
+        result.parameters = reduction.parameters()
+
+    def _confirm(self, bench: Bench, trial: Trial) -> bool:
+        trial.plan.stop_at = self._target.stop_at
+        tally = Tally()
+        times = max(10, runs_needed(self._usual.crashed / (self._usual.runs + 1), 0.01))
+        for outcome in bench.repeat(trial, times, lambda: tally.crashed >= _CERTAIN - 1):
+            tally.runs += 1
+            tally.crashed += self._target.judge(outcome).state == "crash"
+            bench.progress(f"confirming: {tally.crashed} of {tally.runs} runs crashed")
+        if tally.crashed:
+            self.result.confirmed = tally
+            # Fewer tests may crash at another rate, and no amplifier gets the credit for that.
+            if tally.crashed * self._usual.runs > 2 * self._usual.crashed * tally.runs:
+                self._usual = tally
+            else:
+                self._usual = Tally(
+                    tally.crashed + self._usual.crashed, tally.runs + self._usual.runs
+                )
+        return bool(tally.crashed)
+
+    def amplify(self, bench: Bench, *, forced: bool) -> None:
+        result, usual = self.result, self._usual
+        kind = result.crash.kind if result.crash else None
+        rare = kind is not None and (result.rate or 0) < _RARE
+        if not (forced or rare or kind == "heap-corruption"):
+            return
+        times = _CERTAIN if usual.crashed == usual.runs else min(20, max(10, usual.runs))
+        for found in amplify(bench, self._trial, self._target, self._environment, usual, times):
+            result.amplifiers.append(found)
+        heap = any(a.raises_rate and "debug" in a.name for a in result.amplifiers)
+        suspect = kind == "heap-corruption" or heap or (forced and kind in (None, *MEMORY_KINDS))
+        if suspect and not self._options.cpu:
+            checked = under_valgrind(bench, self._trial, self._environment)
+            result.amplifiers += [checked] if checked else []

@@ -1,0 +1,23 @@
+"""The supervisor's part in a run that `repro`, `bisect` or `verify` has planned."""
+
+import os
+import shutil
+
+from crashsite.agent.trial import read_plan
+from crashsite.capture import is_running
+
+
+class Trial:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._plan = folder, read_plan(folder)
+        self.environ: dict[str, str] = self._plan["environ"]
+
+    def is_decided_by(self, group: str) -> bool:
+        """Whether the tests need not go on after this crash."""
+        return any(group.startswith(start) for start in self._plan["stop_at"])
+
+    def leave_if_orphaned(self) -> None:
+        """The search was killed. The watchdog, or Windows' job, ends the tests after us."""
+        if not is_running(self._plan["parent"]):
+            shutil.rmtree(self._folder, ignore_errors=True)
+            os._exit(1)

@@ -1,0 +1,84 @@
+import functools
+import threading
+import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+CRASH = "import os; os.abort()"
+
+
+def wheel(folder, name, version, code="", needs=(), files=()):
+    path = folder / f"{name}-{version}-py3-none-any.whl"
+    folder.mkdir(parents=True, exist_ok=True)
+    info = f"{name}-{version}.dist-info"
+    metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"]
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(f"{name}/__init__.py", code)
+        for file, data in dict(files).items():
+            archive.writestr(f"{name}/{file}", data)
+        archive.writestr(f"{info}/METADATA", "\nRequires-Dist: ".join([*metadata, *needs]))
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
+
+
+@pytest.fixture
+def index(tmp_path):
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path / "index")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield tmp_path / "index", f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def test_releases_of_the_users_index_and_what_changed(project, index):
+    folder, url = index
+
+    def built(commit, gcc):
+        library = f"\x7fELF\0GCC: (GNU) {gcc}\0"
+        return {"version.py": f"git_version = '{commit}'", f"libz-{commit}.so.1": library}
+
+    sample = folder / "sample"
+    wheel(sample, "sample", "1.9", files=built("aaaa1111", "10.2.1"))
+    wheel(sample, "sample", "1.10rc1", CRASH)
+    needs = ["helper>=1", "psutil"]
+    yanked = wheel(sample, "sample", "1.10", "import helper", needs, built("bbbb2222", "14.2.1"))
+    wheel(sample, "sample", "1.11", CRASH)
+    wheel(folder / "helper", "helper", "1.0", "import os; os.abort()")
+    links = [f"<a href='{x.name}' {'data-yanked' * (x == yanked)}></a>" for x in sample.iterdir()]
+    (sample / "index.html").write_text("".join(links))
+    project.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": url}
+
+    words = "--package", "Sample", "--good", "1.9", "--bad", "1.11", "--rate", "1"
+    found = project.ask(
+        "bisect", *words, "--match=crash", "--", project.python, "-c", "import sample"
+    )
+    assert (found["first_bad"], found["last_good"], found["runs"]) == ("1.10", "1.9", 3)
+    changes = {(x["area"], x["name"]): (x["a"], x["b"]) for x in found["differences"]}
+    assert changes.pop(("bundled library", "libz"))[1].startswith("libz-bbbb2222.so.1")
+    assert changes == {
+        ("compiler", "GCC"): ("10.2.1", "14.2.1"),
+        ("dependency", "helper"): (None, "helper>=1"),
+        ("dependency", "psutil"): (None, "psutil"),
+        ("installed with it", "helper"): (None, "1.0"),
+        ("source", "commit"): ("aaaa1111", "bbbb2222"),
+    }
+    assert project.run([project.python, "-c", "import sample"], options=None).status == 1
+
+
+def test_nightlies_in_a_folder_that_uv_is_told_of(project):
+    folder = project.folder / "wheels"
+    wheel(folder, "sample", "2.0.dev1+cpu")
+    wheel(folder, "sample", "2.0.dev2+cpu").write_text("cut short")
+    wheel(folder, "sample", "2.0.dev3+cu128", CRASH)
+    wheel(folder, "sample", "2.0.dev4+cpu", CRASH)
+    project.write("pyproject.toml", "[tool.uv]\nfind-links = ['wheels']")
+    ends = "--good", "2.0.dev1", "--bad", "2.0.dev4", "--rate", "1"
+    command = "--", project.python, "-c", "import sample"
+    found = project.ask("bisect", "--package", "sample", *ends, *command)
+    assert found["candidates"] == ["2.0.dev2+cpu", "2.0.dev4+cpu"] and found["first_bad"] is None
+    assert "install failed" in found["skipped"][0]["reason"]
+    assert "no index has a package" in project.refusal("bisect", "--package=nope", *ends, *command)
+    refusal = project.refusal("bisect", "--package=sample", "--good=1", "--bad=2", *command)
+    assert "nearest are 2.0.dev1+cpu" in refusal
