@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import msgspec
 
@@ -26,12 +26,18 @@ class Dependency(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError(f"{self.pattern!r} is not a regular expression: {error}") from None
 
 
+class _Known(msgspec.Struct, forbid_unknown_fields=True):
+    signature: str | list[str]
+    issue: str
+
+
 class _Table(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     noise_files: tuple[str, ...] = ()
     noise_modules: tuple[str, ...] = ()
     noise_functions: tuple[str, ...] = ()
     exit_codes: dict[str, Kind] = {}
     causes: tuple[KnownCause, ...] = ()
+    known: tuple[_Known, ...] = ()
     dependencies: dict[str, Dependency] = {}
 
 
@@ -99,7 +105,24 @@ def _extend(table: _Table) -> Knowledge:
         system_functions=BUILT_IN.system_functions + table.noise_functions,
         exit_codes=BUILT_IN.exit_codes | codes,
         causes=table.causes + BUILT_IN.causes,
+        issues=_issues(table.known),
     )
+
+
+def _issues(known: tuple[_Known, ...]) -> dict[str, str]:
+    issues = {}
+    for entry in known:
+        if not re.fullmatch(r"https?://\S+", link := entry.issue.strip()):
+            raise ValueError(f"the issue {entry.issue!r} is not a link that starts with https://")
+        for text in [entry.signature] if isinstance(entry.signature, str) else entry.signature:
+            # It may be pasted with the id and strength that follow it in a report.
+            key = re.sub(r" +\[[0-9a-f]{10}, \w+\]$|^crashsite(?=[0-9a-f]{10}$)", "", text.strip())
+            if key.partition(": ")[0] not in get_args(Kind) and not re.fullmatch(
+                "[0-9a-f]{10}", key
+            ):
+                raise ValueError(f"{text!r} is neither a crash's signature nor a group's id")
+            issues[key] = link
+    return issues
 
 
 def _code(text: str) -> int:

@@ -22,6 +22,7 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     """
     from crashsite import render
     from crashsite.config import load_knowledge
+    from crashsite.diagnose import labelled
     from crashsite.logs import read_logs
     from crashsite.model import Environment, Findings
     from crashsite.redact import Redactor
@@ -33,7 +34,7 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
         name = "standard input" if file == "-" else file
         for log in read_logs(sys.stdin.buffer if file == "-" else file, name, knowledge):
             log.evidence = [redactor.record(evidence) for evidence in log.evidence]
-            findings.crashes += log.crashes(knowledge)
+            findings.crashes += (labelled(crash, knowledge) for crash in log.crashes(knowledge))
             alone = alone and len(files) == 1 and log.name == name
             findings.notes += (redactor.text(n if alone else f"{log.name}: {n}") for n in log.notes)
             if log.environment and log.environment not in environments[:2]:

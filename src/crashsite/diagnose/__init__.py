@@ -1,15 +1,24 @@
 """Evidence in, diagnosis out. Pure: the same evidence always gives the same record."""
 
-import hashlib
+from msgspec import structs
 
 from crashsite.diagnose._cause import explain
-from crashsite.diagnose._frames import TERMINATE, Blame, blame, is_python_noise, is_system, owner
+from crashsite.diagnose._frames import (
+    TERMINATE,
+    Blame,
+    blame,
+    is_interpreter,
+    is_python_noise,
+    is_system,
+    name_of,
+    owner,
+)
 from crashsite.diagnose._kind import classify
 from crashsite.diagnose._knowledge import BUILT_IN
-from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS
+from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS, gist
 from crashsite.diagnose._parameters import deciding_parameter
 from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause
-from crashsite.diagnose._signature import sign
+from crashsite.diagnose._signature import group_id, module_name, sign, steady
 from crashsite.model import Crash, Environment, Evidence
 
 __all__ = [
@@ -26,9 +35,16 @@ __all__ = [
     "classify",
     "deciding_parameter",
     "diagnose",
+    "gist",
+    "group_id",
+    "is_interpreter",
     "is_python_noise",
     "is_system",
+    "labelled",
+    "module_name",
+    "name_of",
     "owner",
+    "steady",
 ]
 
 
@@ -39,7 +55,7 @@ def diagnose(
     blamed = blame(evidence.native_stack, knowledge)
     cause, advice = explain(evidence, kind, blamed, environment or Environment(), knowledge)
     keys = sign(evidence, kind, blamed, knowledge)
-    return Crash(
+    crash = Crash(
         **{name: getattr(evidence, name) for name in Evidence.__struct_fields__},
         kind=kind,
         native_module=blamed.innermost.module if blamed.innermost else None,
@@ -47,7 +63,14 @@ def diagnose(
         advice=advice,
         signature=keys.signature,
         strength=keys.strength,
-        group=hashlib.sha256(keys.signature.encode(errors="replace")).hexdigest()[:10],
+        group=group_id(keys.signature),
         native_key=keys.native,
         python_key=keys.python,
     )
+    return labelled(crash, knowledge)
+
+
+def labelled(crash: Crash, knowledge: Knowledge) -> Crash:
+    """With the link under which the project lists it, by either of its keys."""
+    issue = knowledge.issue(crash.signature, crash.group, crash.python_key)
+    return structs.replace(crash, known_issue=issue) if issue else crash

@@ -130,7 +130,9 @@ def _describe(frame: NativeFrame) -> str:
 def _advice(
     evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
 ) -> list[str]:
-    is_node = re.match(r"(?s)(?![-@]).*\.py", evidence.test or "")  # pytest takes - and @ as options.
+    is_node = re.match(
+        r"(?s)(?![-@]).*\.py", evidence.test or ""
+    )  # pytest takes - and @ as options.
     rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else "COMMAND"
     file, _, name = (evidence.test or "").partition("::")
     if is_node and evidence.log and name.isidentifier():

@@ -33,6 +33,9 @@ def older_cpu_checks(evidence: Evidence, blamed: Blame, environment: Environment
         or (environment.platform or "").lower().startswith("win")
         or any(re.search(r"(?i)\.(?:dll|pyd)$|^[a-z]:\\", name) for name in [path, *files])
     )
+    # No quoting keeps these as text in each of Windows' shells.
+    if re.search(r"^-|\{rerun}" + r'|["$`%!\u201c-\u201e]|\\$' * on_windows, path):
+        path = "WHEEL"
     quoted = f'"{path}"' if on_windows and re.search(r"[^\w.:\\/-]", path) else path
     quoted = quoted if on_windows else shlex.quote(path)
     checks = [f"Find all such code: crashsite audit {quoted} --cpu {model}"]

@@ -67,3 +67,8 @@ class Knowledge(Struct, kw_only=True, frozen=True):
     abort_functions: tuple[tuple[str, Kind], ...]
     """The first that matches a frame of an abort decides the kind."""
     causes: tuple[KnownCause, ...]
+    issues: dict[str, str] = {}
+    """The link of each crash that the project knows, by its signature or its group's id."""
+
+    def issue(self, *keys: str | None) -> str | None:
+        return next((self.issues[key] for key in keys if key and key in self.issues), None)

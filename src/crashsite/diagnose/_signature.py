@@ -4,6 +4,7 @@ A key names the fewest frames that make it specific. More frames would split one
 route that led to it; fewer would merge all that ends in `abort` or `free`.
 """
 
+import hashlib
 import re
 from typing import NamedTuple
 
@@ -38,6 +39,15 @@ class Keys(NamedTuple):
     python: str | None
 
 
+def group_id(signature: str) -> str:
+    return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
+
+
+def steady(message: str) -> str:
+    """Without the numbers, addresses and folders that change from run to run."""
+    return _VARIABLE.sub("_", message)
+
+
 def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> Keys:
     native = python = None
     if kind not in _STACK_IS_CHANCE and (
@@ -58,12 +68,12 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
         return Keys(native, "medium" if kind == "heap-corruption" else "strong", native, python)
     if python:
         return Keys(python, "medium", None, python)
-    said = _VARIABLE.sub("_", gist(evidence.message))[:100]
+    said = steady(gist(evidence.message))[:100]
     code = evidence.exit_code
     status = None if code is None else knowledge.exit_code_names.get(code, f"status {code}")
     how = said or evidence.signal or status or "no details"
     if blamed.innermost and blamed.innermost.module and kind not in _STACK_IS_CHANCE:
-        how += f" from {_module(blamed.innermost)}"
+        how += f" from {module_name(blamed.innermost)}"
     place = evidence.test or evidence.phase
     return Keys(f"{kind}: {how}" + (f" in {place}" if place else ""), "weak", None, None)
 
@@ -98,14 +108,14 @@ def _native_labels(
     return [label for frame in frames if (label := _label(frame))]
 
 
-def _module(frame: NativeFrame) -> str:
+def module_name(frame: NativeFrame) -> str:
     module = _MODULE_TAIL.sub("", frame.module or "", count=1)
     return re.sub(r"^(?:lib)?python[\d.]*[dmt]*$", "python", module)
 
 
 def _label(frame: NativeFrame) -> str | None:
     """The frame in a form that holds across load addresses, Python versions and wheel builds."""
-    module = _module(frame)
+    module = module_name(frame)
     if name := short_name(frame):
         return f"{module}!{name}" if module else name
     if module and frame.function is None and frame.offset is not None:

@@ -40,12 +40,14 @@ from crashsite.model._history import (
     Symptom,
     Trend,
 )
+from crashsite.model._report import Case, Likeness, Report, Side, Verdict
 
 __all__ = [
     "CUT_SHORT",
     "RECORD_MARK",
     "Amplifier",
     "Bisection",
+    "Case",
     "Comparison",
     "Coverage",
     "Crash",
@@ -60,6 +62,7 @@ __all__ = [
     "Instruction",
     "Job",
     "Kind",
+    "Likeness",
     "NativeFrame",
     "Occurrence",
     "Overview",
@@ -70,8 +73,10 @@ __all__ = [
     "Reading",
     "Record",
     "Regression",
+    "Report",
     "Reproduction",
     "Role",
+    "Side",
     "Skip",
     "Strength",
     "Subject",
@@ -79,5 +84,6 @@ __all__ = [
     "Tally",
     "ThreadStack",
     "Trend",
+    "Verdict",
     "Verification",
 ]

@@ -107,3 +107,5 @@ class Crash(Evidence, kw_only=True):
     """A short id that derives from the signature."""
     native_key: str | None
     python_key: str | None
+    known_issue: str | None = None
+    """Where the project tracks it, if its pyproject.toml lists the signature."""

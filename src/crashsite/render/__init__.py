@@ -10,11 +10,13 @@ from crashsite.render._groups import (
     overview,
     subject,
 )
+from crashsite.render._rank import by_harm, ranked
 from crashsite.render._record import ci_line
 from crashsite.render._safe import printable, to_json
 from crashsite.render._terminal import describe, headline, summary
 
 __all__ = [
+    "by_harm",
     "ci_line",
     "comparison",
     "context",
@@ -26,6 +28,7 @@ __all__ = [
     "next_command",
     "overview",
     "printable",
+    "ranked",
     "show",
     "subject",
     "summary",

@@ -23,21 +23,32 @@ _SIMD = ("sse4", "avx", "amx", "fma", "bmi", "asimd", "sve")
 
 
 def environment_summary(found: Environment) -> str:
+    rows = environment_rows(found)
+    return "\n".join(f"{label:<11}{printable(text)}" for label, text in rows.items())
+
+
+def environment_rows(found: Environment) -> dict[str, str]:
+    """What is known of it, by label."""
     threading = " free-threaded" if found.free_threaded else ""
     simd = [name for name in found.cpu_features if name.startswith(_SIMD)]
-    native = [f"{name} {found.packages[name]}" for name in found.native_packages]
+    native = [
+        f"{name} {found.packages[name]}" for name in found.native_packages if name in found.packages
+    ]
+    counted = found.packages and found.executable and not found.some_packages
     rows = {
-        "python": f"{found.python}{threading}  {found.executable}",
+        "python": f"{found.python or ''}{threading}  {found.executable or ''}".strip(),
         "system": ", ".join(filter(None, (found.platform, found.libc))),
         "cpu": found.cpu,
         "features": " ".join(simd),
         "gpu": ", ".join(found.gpus),
         "driver": found.gpu_driver,
-        "packages": f"{len(found.packages)}, of which {len(native)} hold compiled code",
+        "packages": f"{len(found.packages)}, of which {len(native)} hold compiled code"
+        if counted
+        else None,
         "compiled": ", ".join(native),
         "variables": " ".join(f"{name}={value}" for name, value in found.variables.items()),
     }
-    return "\n".join(f"{label:<11}{printable(text)}" for label, text in rows.items() if text)
+    return {label: text for label, text in rows.items() if text}
 
 
 def comparison(compared: Comparison, names: tuple[str, str], *, verbose: bool = False) -> str:

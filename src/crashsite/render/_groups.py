@@ -39,6 +39,10 @@ def overview(found: Overview, *, store: str | None = None, verbose: bool = False
             rows = {"related": family.reasons, "groups": members}
         else:
             title, rows = groups[top.id].signature, {}
+        listed = [groups[m] for m in (family.groups if family else [top.id])]
+        rows["known"] = [
+            f"{g.id}  " * bool(family) + g.known_issue for g in listed if g.known_issue
+        ]
         rows = {label: lines if verbose else _few(lines) for label, lines in rows.items()}
         blocks.append(f"{_title(top, title)}\n{_rows(rows | _trend(top, verbose))}")
     if len(tops) > _GROUPS and not verbose:

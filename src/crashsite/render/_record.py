@@ -25,7 +25,7 @@ def ci_line(crash: Crash, environment: Environment | None) -> str:
         native_stack=crash.native_stack[first : first + _FRAMES],
         output=None,
     )
-    record = Redactor().tree(msgspec.to_builtins(Record(short, environment)))
+    record = msgspec.to_builtins(Redactor().record(Record(short, environment)))
     record["crash"]["message"] = (record["crash"]["message"] or "")[:_LONGEST_MESSAGE] or None
     return RECORD_MARK + to_json(_compact(record))
 

@@ -2,16 +2,35 @@
 
 import json
 import re
+import shlex
 
 import msgspec
+
+from crashsite.redact import MASK
 
 _ACTIVE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
     r"|(?<=#)#(?=\w*\[)"  # Azure, TeamCity and GitHub take `##name[` anywhere in a line
-    r"|(?<!\S):(?=:[\w-]+(?:::| \S))"  # GitHub takes `::name::` after white space
+    r"|(?<!\S):(?=:[\w-]+(?:::| +\S))"  # GitHub takes `::name::` after white space
     r"|(?<=section_start):|(?<=section_end):"
 )
 _ACTIVE_IN_JSON = re.compile(r"[^\x00-\x7e]+")
+_LINK = re.compile(r"(?i)https?://[^\s/<>@]+(?:/[^\s<>]*)?")
+LINKED_ROWS = ("last good", "first bad", "window", "symptom")
+"""The rows of a trend whose addresses come from the CI service, and not from a log."""
+
+
+def is_link(text: str) -> bool:
+    """Whether it is a web address, with no credentials and nothing masked."""
+    return bool(_LINK.fullmatch(text))
+
+
+def requoted(command: str) -> str:
+    """For a command that was redacted after it was quoted: the bare mask would redirect."""
+    try:
+        return shlex.join(shlex.split(command)) if MASK in command else command
+    except ValueError:
+        return shlex.quote(command)
 
 
 def printable(text: str) -> str:

@@ -40,6 +40,7 @@ def describe(crash: Crash, *, verbose: bool = False, knowledge: Knowledge = BUIL
     limit = None if verbose else _FRAMES
     rows = {
         "cause": [crash.cause],
+        "known": [crash.known_issue] if crash.known_issue else [],
         "message": (crash.message or "").splitlines()[: None if verbose else 4],
         "executing": instruction,
         "native": _folded([_native(frame) for frame in native])[:limit],

@@ -65,7 +65,7 @@ class Ledger:
         """Record a crash, and return it as the agent reports it."""
         place = self._environment_of(process)
         self._environment = self._environment or place
-        clean = msgspec.convert(self._redactor.tree(msgspec.to_builtins(evidence)), Evidence)
+        clean = self._redactor.record(evidence)
         crash = diagnose(clean, place, self._knowledge)
         # Each worker meets the same crash in collection, and a successor may meet it again.
         key = (process.session, crash.test, crash.phase, crash.signature)
@@ -80,11 +80,12 @@ class Ledger:
         if trial and process.session and crash.fatal and trial.is_decided_by(crash.group):
             process.session.can_resume = False
         body = render.describe(crash, verbose=self._run.options.verbose, knowledge=self._knowledge)
+        kind = f"{crash.kind} (known)" if crash.known_issue else crash.kind
         return {
             "test": evidence.test,
             "phase": evidence.phase,
             "text": f"{render.headline(crash)}\n{body}",
-            "summary": f"crashsite: {crash.kind}: {render.printable(crash.cause)}",
+            "summary": f"crashsite: {kind}: {render.printable(crash.cause)}",
             "output": {},
             "files": [frame.file for frame in evidence.python_stack],
         }
@@ -98,7 +99,7 @@ class Ledger:
             found = msgspec.to_builtins(environment.record(interpreter, os.environ))
             if emulation := self._run.emulation:
                 found |= {"cpu": emulation.cpu, "cpu_features": emulation.features}
-            self._environments[key] = msgspec.convert(self._redactor.tree(found), Environment)
+            self._environments[key] = self._redactor.record(msgspec.convert(found, Environment))
         return self._environments[key]
 
     def prepare(self) -> None:
@@ -118,7 +119,7 @@ class Ledger:
         findings = Findings(
             crashes=self._crashes,
             notes=self._redactor.tree(self._run.notes),
-            command=self._redactor.tree(self._run.options.command),
+            command=self._redactor.command(self._run.options.command),
             exit_status=status,
             environment=self._environment or self._environment_of(None),
         )
@@ -154,6 +155,28 @@ class Ledger:
                 for index, crash in enumerate(findings.crashes):
                     line = render.ci_line(crash, None if index else findings.environment)
                     click.echo(line, err=True)
+        # A run that is kept out of the store is one of an experiment's many.
+        if (
+            findings.crashes
+            and self._run.options.store
+            and os.environ.get("GITHUB_ACTIONS") == "true"
+        ):
+            self._tell_github(findings)
+
+    def _tell_github(self, findings: Findings) -> None:
+        from crashsite.render import github
+
+        workspace = os.environ.get("GITHUB_WORKSPACE") or "."
+        with suppress(OSError):
+            for line in github.annotations(findings.crashes, workspace, self._knowledge):
+                click.echo(f"{line}\n".encode(), err=True, nl=False)
+            if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+                try:
+                    github.add_summary(path, findings, self._knowledge)
+                except OSError as error:
+                    click.echo(
+                        f"crashsite: no job summary was written: {error.strerror}.", err=True
+                    )
 
 
 def _is_pytest(evidence: Evidence) -> bool:

@@ -145,7 +145,11 @@ class Store:
             self._diagnose_again()
         with transaction(self._db, "DEFERRED"):
             urls = {name: url for name, (_, url) in self.dependencies().items() if url}
-            groups, families = analyse(load(self._db), urls)
+            groups, families = analyse(history := load(self._db), urls)
+            issue = self._knowledge.issue
+            listed = {hit.group: hit.python_key for hit in history.hits if issue(hit.python_key)}
+            for group in groups:
+                group.known_issue = issue(group.signature, group.id, listed.get(group.id))
             return Overview(coverage=self.coverage(), groups=groups, families=families)
 
     def subject(self, name: str, overview: Overview | None = None) -> Subject:
@@ -169,7 +173,7 @@ class Store:
             id=chosen,
             groups=groups,
             family=family,
-            crash=crash,
+            crash=msgspec.structs.replace(crash, known_issue=groups[0].known_issue),
             environment=environment,
             occurrences=self.occurrences(*ids),
             experiments=self.experiments(chosen, *ids),

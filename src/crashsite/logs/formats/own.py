@@ -17,7 +17,7 @@ _HEADLINE = (
     r"|(?P<collection> in collection)| in (?P<test>.+?)"
     r"(?: \((?P<phase>collection|setup|call|teardown|exit)\))?)?(?:, (?P<count>\d{1,5}) times)?$"
 )
-_ROW = r"(cause|message|executing|native|python|signature|next|also in|log) {2,}(.*)"
+_ROW = r"(cause|known|message|executing|native|python|signature|next|also in|log) {2,}(.*)"
 _SIGNATURE = r"signature +(.*?) +\[([0-9a-f]{10}), (strong|medium|weak)\]$"
 
 

@@ -1,0 +1,91 @@
+"""Read what `report` writes from: a log or a run, the store, and saved reports."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from crashsite.diagnose import Knowledge, labelled
+from crashsite.errors import UserError
+from crashsite.model import Findings, Overview, Subject
+from crashsite.redact import Redactor
+from crashsite.render import by_harm, ranked
+from crashsite.render.duplicates import Other
+from crashsite.store import Store, open_store
+
+
+def read(path: str, knowledge: Knowledge) -> Findings:
+    """A log, a saved draft, a run's folder, or - for standard input."""
+    from crashsite.logs import read_log
+
+    if os.path.isdir(path) and not os.path.exists(path := os.path.join(path, "crashes.json")):
+        raise UserError(f"there is no {path}. For a folder of logs, first: crashsite sweep FOLDER")
+    source, name = (sys.stdin.buffer, "standard input") if path == "-" else (path, path)
+    log = read_log(source, name, knowledge)
+    log.evidence = Redactor().record(log.evidence)
+    crashes = [labelled(crash, knowledge) for crash in log.crashes(knowledge)]
+    found = Findings(crashes=crashes, notes=log.notes, environment=log.environment)
+    if path.endswith(".json"):
+        with suppress(ValueError, OSError):
+            found.command = msgspec.json.decode(Path(path).read_bytes(), type=Findings).command
+    return found
+
+
+def subjects(store: Store, overview: Overview) -> list[Subject]:
+    """Each group, the most harmful first."""
+    families = {family.id: [family] for family in overview.families}
+    # Each is looked up in an overview of its own, so that none is searched for among all.
+    return ranked(
+        store.subject(
+            group.id,
+            Overview(
+                coverage=overview.coverage,
+                groups=[group],
+                families=families.get(group.family or "", []),
+            ),
+        )
+        for group in overview.groups
+    )
+
+
+def stored(subject: Subject) -> Other:
+    return Other(f"crashsite show {subject.id}", subject.crash, subject.environment)
+
+
+def saved(path: str, but: str | None, knowledge: Knowledge, notes: list[str]) -> Iterator[Other]:
+    """Each distinct crash in a file, a store, or the files of a folder other than `but`."""
+    if not os.path.isdir(path):
+        yield from _saved(path, knowledge, notes)
+        return
+    for file in sorted(filter(Path.is_file, Path(path).rglob("*"))):
+        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        if not hidden and not is_same_file(str(file), but):
+            try:
+                yield from _saved(str(file), knowledge, notes)
+            except UserError as error:
+                notes.append(f"Not compared: {error}")
+
+
+def _saved(path: str, knowledge: Knowledge, notes: list[str]) -> list[Other]:
+    if _is_database(path):
+        with open_store(path, knowledge) as store:
+            return [*map(stored, subjects(store, store.overview()))]
+    found = read(path, knowledge)
+    notes += [f"Not compared: {path} shows no crash."] * (not found.crashes)
+    return [Other(path, group[0], found.environment) for group in by_harm(found.crashes)]
+
+
+def is_same_file(a: str, b: str | None) -> bool:
+    with suppress(OSError):
+        return b is not None and os.path.samefile(a, b)
+    return False
+
+
+def _is_database(path: str) -> bool:
+    if os.path.isfile(path):  # A pipe can be read only once.
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(15) == b"SQLite format 3"
+    return False

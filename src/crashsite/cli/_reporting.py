@@ -1,0 +1,140 @@
+"""Choose what `report` is about, and put together all that is known of it."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from crashsite.cli._report_sources import is_same_file, read, saved, stored, subjects
+from crashsite.config import load_knowledge
+from crashsite.errors import UserError
+from crashsite.home import FOLDER
+from crashsite.model import Case, Findings, Job, Reading, Report, Subject
+from crashsite.render import by_harm, coverage_line, markdown
+from crashsite.render.duplicates import compared
+from crashsite.store import default_path, open_store
+
+_LAST_RUN = os.path.join(FOLDER, "run", "crashes.json")
+_FILL = "crashsite run -- pytest, or: crashsite sweep github:OWNER/REPO"
+
+
+class Request:
+    def __init__(
+        self,
+        what: str | None,
+        group: str | None,
+        against: tuple[str, ...],
+        html: str | None,
+        store: str | None,
+    ) -> None:
+        if html and against:
+            raise UserError("give either --html or --against")
+        self._file = what if what and (what == "-" or os.path.exists(what)) else None
+        if what and not self._file and not re.fullmatch(r"(?i)\s*(?:f-)?[0-9a-f]+\s*", what):
+            raise UserError(f"{what!r} is neither a file nor the id of a group")
+        self._group = group if self._file else what or group
+        self._against, self._html, self._knowledge = against, html, load_knowledge()
+        self._store = store or (default_path() if os.path.exists(default_path()) else None)
+        self.notes: list[str] = []
+        self.outcome = ""
+        """What to say where there is no Markdown to print."""
+
+    def answer(self) -> Report:
+        found = read(self._file, self._knowledge) if self._file else None
+        of_store = self._store and (self._group or self._html)
+        if found is None and not of_store and os.path.exists(_LAST_RUN):
+            last = read(_LAST_RUN, self._knowledge)
+            if last.crashes or not self._store:
+                self._file, found = _LAST_RUN, last
+        if found is None and not self._store:
+            raise UserError(f"there is no run and no store here yet. Start with: {_FILL}")
+        if self._html:
+            return self._page(self._html, found)
+        case = self._of_store() if found is None else self._of_findings(found)
+        if case and self._against:
+            itself = stored(case.history) if case.history and found is None else None
+            others = (
+                other
+                for path in self._against
+                for other in saved(path, self._file, self._knowledge, self.notes)
+                if other != itself
+            )
+            case.duplicates = compared(case.crash, case.environment, others, self._knowledge)
+            return markdown.verdicts(case)
+        return markdown.draft(case, self._knowledge) if case else Report()
+
+    def _of_findings(self, found: Findings) -> Case | None:
+        groups = by_harm(found.crashes)
+        if self._group:
+            groups = [each for each in groups if each[0].group.startswith(self._group.lower())]
+            if len(groups) != 1:
+                raise UserError(f"{self._file} has {len(groups)} groups that begin {self._group!r}")
+        if not groups:
+            self.outcome = " ".join([f"No crash found in {self._file}.", *found.notes])
+            return None
+        case = Case(
+            crash=groups[0][0],
+            environment=found.environment,
+            crashes=found.crashes,
+            command=found.command,
+            notes=found.notes,
+        )
+        if self._store:
+            with open_store(self._store, self._knowledge) as store:
+                every = subjects(store, store.overview())
+            case.history = next((each for each in every if each.id == case.crash.group), None)
+            self._add_similar(case, every)
+        return case
+
+    def _of_store(self) -> Case | None:
+        with open_store(self._store, self._knowledge) as store:
+            every = subjects(store, overview := store.overview())
+            chosen = (
+                store.subject(self._group, overview) if self._group else next(iter(every), None)
+            )
+        if chosen is None:
+            hint = "" if overview.coverage.jobs else f" Fill the store with: {_FILL}"
+            self.outcome = f"No crash found. {coverage_line(overview.coverage)}{hint}"
+            return None
+        commands = [each.job.command for each in chosen.occurrences if each.job.command]
+        case = Case(crash=chosen.crash, environment=chosen.environment, history=chosen)
+        case.command = commands[-1] if commands else None
+        self._add_similar(case, every)
+        return case
+
+    def _add_similar(self, case: Case, every: list[Subject]) -> None:
+        own = {group.id for group in case.history.groups} if case.history else set()
+        others = [stored(each) for each in every if each.id not in own]
+        found = compared(case.crash, case.environment, others, self._knowledge)
+        case.duplicates = [each for each in found if each.verdict != "different"]
+
+    def _page(self, target: str, found: Findings | None) -> Report:
+        from crashsite.render.page import page
+        from crashsite.store._history import load
+
+        for source in (self._file, self._store):
+            if is_same_file(target, source):
+                raise UserError(f"--html would overwrite {source}")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = self._store if found is None else os.path.join(scratch, "store.db")
+            with open_store(path, self._knowledge, create=found is not None) as store:
+                if found is not None:
+                    job, place = Job(key="file", name=self._file or ""), found.environment
+                    store.add(
+                        [Reading(job=job, crashes=found.crashes, environment=place, counted=False)]
+                    )
+                shown = subjects(store, overview := store.overview())
+                if self._group:
+                    wanted = {group.id for group in store.subject(self._group, overview).groups}
+                    shown = [each for each in shown if each.id in wanted]
+                text = page(shown, overview.coverage, load(store._db), self._knowledge)
+        try:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            Path(target).write_bytes(text.encode())
+        except OSError as error:
+            raise UserError(f"cannot write {target}: {error.strerror}") from None
+        crashes = sum(each.trend.count for each in shown)
+        self.outcome = f"Wrote {target}. Crashes: {crashes:,}; groups: {len(shown):,}."
+        if not crashes and not overview.coverage.jobs:
+            self.outcome += f" Fill the store with: {_FILL}"
+        return Report(html=target)

@@ -1,0 +1,71 @@
+"""What the experiments that are kept in the store found, in a few lines each."""
+
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from crashsite.model import Bisection, Reproduction, Subject, Verification
+from crashsite.render._groups import _percent, _some
+
+T = TypeVar("T")
+
+
+def _result(subject: Subject | None, name: str, shape: type[T]) -> T | None:
+    if subject and (found := subject.experiments.get(name)):
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(found | {"crash": None}, shape)
+    return None
+
+
+def reproduction(subject: Subject | None) -> Reproduction | None:
+    return _result(subject, "repro", Reproduction)
+
+
+def experiment_rows(subject: Subject) -> dict[str, list[str]]:
+    rows = {}
+    if repro := reproduction(subject):
+        rows["repro"] = _reproduced(repro)
+    if bisect := _result(subject, "bisect", Bisection):
+        rows["bisect"] = _bisected(bisect)
+    if verify := _result(subject, "verify", Verification):
+        word = {True: "fixed", False: "not fixed", None: "inconclusive"}[verify.fixed]
+        effort = _effort(verify.runs, verify.confidence if verify.fixed else None)
+        rows["verify"] = [f"{word} ({effort})" + f": {verify.reason}" * bool(verify.reason)]
+    return rows
+
+
+def _reproduced(found: Reproduction) -> list[str]:
+    lines = [f"{found.crashed:,} of {_some(found.runs, 'run')} crashed"]
+    if found.interval:
+        lines[0] += f" (95% interval {' to '.join(map(_percent, found.interval))})"
+    if seen := found.confirmed:
+        lines.append(f"with the reproducer, {seen.crashed:,} of {seen.runs:,}")
+    lines += [
+        f"only with {name} = {', '.join(values)}" for name, values in found.parameters.items()
+    ]
+    for each in found.amplifiers:
+        if each.finding:
+            lines.append(f"{each.name} found {each.finding}")
+        elif each.raises_rate:
+            lines.append(f"more often with {each.how}: {each.crashed:,} of {each.runs:,}")
+    return lines
+
+
+def _bisected(found: Bisection) -> list[str]:
+    effort = _effort(found.runs, found.confidence)
+    if found.first_bad:
+        title = found.titles.get(found.first_bad)
+        lines = [f"first bad {found.first_bad}{f': {title}' if title else ''} ({effort})"]
+    else:
+        lines = [f"the first bad is one of {', '.join(found.candidates)} ({effort})"]
+    lines += [f"last good {found.last_good}"] * bool(found.last_good)
+    return lines + [
+        f"{d.name} changed from {d.a or 'none'} to {d.b or 'none'}" for d in found.differences
+    ]
+
+
+def _effort(runs: int, confidence: float | None) -> str:
+    # Rounded down, so that it never claims more than the runs showed.
+    sure = f", confidence {int(confidence * 1000 + 1e-6) / 10:g}%" if confidence else ""
+    return _some(runs, "run") + sure

@@ -1,0 +1,35 @@
+"""One HTML file that needs nothing else. Its script draws all text from JSON, never from markup."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from string import Template
+
+import msgspec
+
+from crashsite.analysis.history import History
+from crashsite.diagnose import BUILT_IN, Knowledge
+from crashsite.model import Coverage, Subject
+from crashsite.render.page._data import Contents
+
+
+def page(
+    subjects: list[Subject], coverage: Coverage, history: History, knowledge: Knowledge = BUILT_IN
+) -> str:
+    """`subjects` are single groups, in the order in which they are listed."""
+    data = msgspec.json.encode(Contents(history, knowledge).of(subjects, coverage)).decode()
+    style, script = _asset("page.css"), _asset("charts.js") + _asset("page.js")
+    return Template(_asset("page.html")).substitute(
+        policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",
+        style=style,
+        script=script,
+        data=data.replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,169 @@
+"""What the page's script is given. All text in it is redacted, and all links are web addresses."""
+
+import shlex
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from crashsite.analysis.history import History
+from crashsite.diagnose import Knowledge, is_python_noise
+from crashsite.model import (
+    Coverage,
+    Crash,
+    Environment,
+    Family,
+    NativeFrame,
+    PythonFrame,
+    Subject,
+    Trend,
+)
+from crashsite.redact import Redactor
+from crashsite.render._environment import environment_rows
+from crashsite.render._groups import _minute, _trend, context, next_command
+from crashsite.render._rank import jobs_hit
+from crashsite.render._results import experiment_rows, reproduction
+from crashsite.render._safe import LINKED_ROWS, is_link, printable, requoted
+from crashsite.render._terminal import _native, _python, _telling
+from crashsite.render.page._census import Census, axes_of, label
+
+_LONGEST = 4000
+_OPEN_FRAMES = 8
+
+
+class Contents:
+    def __init__(self, history: History, knowledge: Knowledge) -> None:
+        self._history, self._knowledge, self._redactor = history, knowledge, Redactor(homes=True)
+        self._text, self._frame = cache(self._new_text), cache(self._new_frame)
+        self._frames: list[list[str]] = []
+        self._environments: dict[bytes, int] = {}
+        self._described: list[object] = []
+
+    def of(self, subjects: list[Subject], coverage: Coverage) -> dict[str, object]:
+        families = {each.family.id: each.family for each in subjects if each.family}
+        trends: list[Trend] = [*(each.trend for each in subjects), *families.values()]
+        census = Census(self._history, (factor for trend in trends for factor in trend.factors))
+        groups = [self._group(each) | census.of(each.id, each.trend.tests) for each in subjects]
+        return {
+            "coverage": self._redactor.record(coverage),
+            "groups": groups,
+            "families": {name: self._family(family) for name, family in families.items()},
+            "frames": self._frames,
+            "environments": self._described,
+            "axes": self._redactor.tree(census.axes),
+            "places": census.places,
+            "pools": census.pools,
+            "time": census.time,
+            "linked": LINKED_ROWS,
+        }
+
+    def _new_text(self, text: str | None) -> str:
+        return printable(self._redactor.text(text)[:_LONGEST]) if text else ""
+
+    def _lines(self, text: str | None) -> str:
+        return "\n".join(map(printable, self._redactor.text(text or "")[:_LONGEST].splitlines()))
+
+    def _link(self, url: str | None) -> str:
+        return url if url and is_link(url := self._redactor.text(url)) else ""
+
+    def _rows(self, rows: dict[str, list[str]]) -> list[tuple[str, list[str]]]:
+        return [(name, [*map(self._text, lines)]) for name, lines in rows.items() if lines]
+
+    def _command(self, line: str) -> str:
+        return printable(requoted(self._redactor.text(line)))
+
+    def _family(self, family: Family) -> dict[str, object]:
+        rows = {"why": family.reasons[:10]} | _trend(family, False)
+        return {"groups": family.groups, "count": family.count, "rows": self._rows(rows)}
+
+    def _group(self, subject: Subject) -> dict[str, object]:
+        crash, trend, text = subject.crash, subject.trend, self._text
+        factors = [*trend.factors, *(subject.family.factors if subject.family else ())]
+        repro, instruction = reproduction(subject), crash.instruction
+        rows = _trend(trend, False) | experiment_rows(subject)
+        if instruction and crash.kind == "illegal-instruction":
+            needs = f" (needs {', '.join(instruction.requires)})" * bool(instruction.requires)
+            rows = {"instruction": [instruction.text + needs]} | rows
+        commands = [
+            repro and repro.reproducer,
+            next_command(subject),
+            shlex.join(["crashsite", "report", subject.id]),
+        ]
+        regression = (
+            trend.last_good
+            and trend.first_bad
+            and [
+                (point.time, text(point.commit)[:7]) for point in (trend.last_good, trend.first_bad)
+            ]
+        )
+        return {
+            "id": subject.id,
+            "kind": crash.kind,
+            "name": text(crash.signature.removeprefix(f"{crash.kind}: ")),
+            "strength": crash.strength,
+            "known": self._link(crash.known_issue),
+            "child": crash.role == "child",
+            "cause": text(crash.cause),
+            "message": self._lines(crash.message),
+            "advice": [text(line) for line in crash.advice],
+            "commands": [self._command(line) for line in commands if line],
+            "count": trend.count,
+            "jobs": jobs_hit(subject),
+            "rate": trend.rate and trend.rate.value,
+            "family": subject.family and subject.family.id,
+            "rows": self._rows(rows),
+            "regression": regression,
+            "axes": [text(label(axis)) for axis in axes_of(factors)],
+            "environment": self._environment(subject.environment),
+            "occurrences": [
+                (
+                    _minute(each.time),
+                    text(context(each.job)),
+                    text(each.job.commit),
+                    text(each.job.name) + f" (attempt {each.job.attempt})" * (each.job.attempt > 1),
+                    self._link(each.job.url),
+                    text(each.test),
+                )
+                for each in reversed(subject.occurrences)
+            ],
+            **self._stacks(crash),
+        }
+
+    def _stacks(self, crash: Crash) -> dict[str, object]:
+        """Each is a list of runs: whether its frames matter, and their numbers."""
+        knowledge = self._knowledge
+        telling = set(_telling(crash.native_stack, knowledge)[:_OPEN_FRAMES])
+        own = [f for f in crash.python_stack if not is_python_noise(f, knowledge)]
+        return {
+            "native": self._runs(crash.native_stack, telling),
+            "python": self._runs(crash.python_stack, set(own[:_OPEN_FRAMES])),
+        }
+
+    def _runs(self, stack: list[Any], unseen: set[Any]) -> list[tuple[bool, list[int]]]:
+        """A frame matters only the first time, so that a recursion is folded too."""
+
+        def matters(frame: Any) -> bool:
+            first = frame in unseen
+            unseen.discard(frame)
+            return first
+
+        return [(shown, [*map(self._frame, run)]) for shown, run in groupby(stack, matters)]
+
+    def _new_frame(self, frame: NativeFrame | PythonFrame) -> int:
+        frame = self._redactor.record(frame)
+        line = _native(frame) if isinstance(frame, NativeFrame) else _python(frame)
+        self._frames.append(printable(line[:_LONGEST]).split("  ", 1))
+        return len(self._frames) - 1
+
+    def _environment(self, found: Environment | None) -> int | None:
+        if found is None:
+            return None
+        number = self._environments.setdefault(msgspec.json.encode(found), len(self._described))
+        if number == len(self._described):
+            rows = {name: [text] for name, text in environment_rows(found).items()}
+            packages = [
+                self._text(f"{name}=={version}") for name, version in found.packages.items()
+            ]
+            self._described.append({"rows": self._rows(rows), "packages": packages})
+        return number
