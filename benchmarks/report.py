@@ -53,7 +53,7 @@ def in_browser(browser, path):
     """Seconds until the first frame is drawn, and for the first search."""
     page = browser.new_page()
     page.goto(path.as_uri())
-    drawn = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+    drawn = "new Promise(f => requestAnimationFrame(() => setTimeout(() => f(performance.now()))))"
     opened = page.evaluate(drawn)
     before = page.evaluate("performance.now()")
     page.fill("#search", "test_7 windows")

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
+from crashsite.model import NativeFrame, PythonFrame
+
 MASK = "<redacted>"
 T = TypeVar("T")
 
@@ -34,11 +36,12 @@ _PREFIXES = (
 
 _Rule = tuple[tuple[str, ...], str, str]
 """Lower-case cues, of which a match needs one; a pattern; and what replaces it."""
-# No pattern takes a lone quote with it, so that a quoted command stays quoted.
+_WORDS = r"[a-z]{1,15}(?:_[a-z]{1,15}){1,20}\b"
+"""After a token's prefix, these show that it is only a name."""
 _SECRETS: tuple[_Rule, ...] = (
     (("private key",), r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w\s+/=:,\\-])*", MASK),
-    (("@",), r"(?<=://)(?:[^\s/@:']{0,200}:(?!\d+/)[^\s']{1,300}|[\w%-]{16,300})(?=@)", MASK),
-    (_PREFIXES, rf"(?<![A-Za-z\d])(?:{'|'.join(_PREFIXES)})(?![a-z_]+\b)[\w-]{{20,}}", MASK),
+    (("@",), r"(?<=://)(?:[^\s/:]{0,200}:(?!\d+/)\S{1,300}|[\w%-]{16,300})(?=@)", MASK),
+    (_PREFIXES, rf"(?<![A-Za-z\d])(?:{'|'.join(_PREFIXES)})(?!{_WORDS})[\w-]{{20,}}", MASK),
     (("akia", "asia", "aiza"), r"\b(?:A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35})", MASK),
     (("eyj",), r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*", MASK),
     (
@@ -49,7 +52,7 @@ _SECRETS: tuple[_Rule, ...] = (
     (("sig",), r"(?i)([?&](?:sig|(?:x-\w{1,8}-)?signature)=)[\w%+/=-]+", rf"\1{MASK}"),
     (("hooks.slack",), r"(?<=hooks\.slack\.com/services/)[\w/]+", MASK),
     (_NAME_CUES, rf"(?i)({_NAMES}=)[^\s&\]'\")]+", rf"\1{MASK}"),
-    (_NAME_CUES, rf"(?i)({_NAMES}(?:['\"]: ?| ?= ?)(['\"]))[^\s'\"]{{4,}}(?=\2)", rf"\1{MASK}"),
+    (_NAME_CUES, rf"(?i)({_NAMES}(?:['\"]: ?| ?= ?)(['\"])).{{4,200}}?(?=\2)", rf"\1{MASK}"),
     (_NAME_CUES, rf"(?i)({_NAMES}: )(?=[\w.~+/=-]{{0,40}}\d)[\w.~+/=-]{{12,}}", rf"\1{MASK}"),
     (_NAME_CUES, rf"(--[a-z-]{{0,30}}{_NAMES} )[^\s'\"-][^\s'\"]*", rf"\1{MASK}"),
 )
@@ -95,6 +98,7 @@ class Redactor:
         cues = {cue for cues, _, _ in self._rules for cue in cues}
         self._any_cue = re.compile("|".join(map(re.escape, sorted(cues)))).search
         self.text = lru_cache(1 << 12)(self._text)
+        self._frame = lru_cache(1 << 12)(self._struct)
 
     def _text(self, text: str) -> str:
         for secret in self._secrets:
@@ -113,15 +117,20 @@ class Redactor:
     def tree(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.text(value)
+        if isinstance(value, NativeFrame | PythonFrame):
+            return self._frame(value)
         if isinstance(value, Struct):
-            fields = zip(value.__struct_fields__, structs.astuple(value), strict=True)
-            changes = {name: self.tree(x) for name, x in fields if x and name not in _VOCABULARY}
-            return structs.replace(value, **changes)
+            return self._struct(value)
         if isinstance(value, dict):
             return {self.tree(key): self.tree(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.tree(item) for item in value]
         return value
+
+    def _struct(self, value: Struct) -> Struct:
+        fields = zip(value.__struct_fields__, structs.astuple(value), strict=True)
+        changes = {name: self.tree(x) for name, x in fields if x and name not in _VOCABULARY}
+        return structs.replace(value, **changes)
 
     def command(self, words: list[str]) -> list[str]:
         """Redact before quoting: to a shell, the bare mask is a redirection."""

@@ -19,19 +19,30 @@ from crashsite.store import Store, open_store
 
 def read(path: str, knowledge: Knowledge) -> Findings:
     """A log, a saved draft, a run's folder, or - for standard input."""
-    from crashsite.logs import read_log
-
     if os.path.isdir(path) and not os.path.exists(path := os.path.join(path, "crashes.json")):
         raise UserError(f"there is no {path}. For a folder of logs, first: crashsite sweep FOLDER")
+    found = _run(path) or _log(path, knowledge)
+    found.crashes = [labelled(crash, knowledge) for crash in found.crashes]
+    return found
+
+
+def _run(path: str) -> Findings | None:
+    """As `run` wrote it, however large, and with its command."""
+    if path.endswith(".json"):
+        with suppress(ValueError, OSError, RecursionError):
+            found = msgspec.json.decode(Path(path).read_bytes(), type=Findings)
+            return found if found.schema == 1 and found.crashes else None
+    return None
+
+
+def _log(path: str, knowledge: Knowledge) -> Findings:
+    from crashsite.logs import read_log
+
     source, name = (sys.stdin.buffer, "standard input") if path == "-" else (path, path)
     log = read_log(source, name, knowledge)
+    # Before the diagnosis, so that each group gets the id that it has elsewhere.
     log.evidence = Redactor().record(log.evidence)
-    crashes = [labelled(crash, knowledge) for crash in log.crashes(knowledge)]
-    found = Findings(crashes=crashes, notes=log.notes, environment=log.environment)
-    if path.endswith(".json"):
-        with suppress(ValueError, OSError):
-            found.command = msgspec.json.decode(Path(path).read_bytes(), type=Findings).command
-    return found
+    return Findings(crashes=log.crashes(knowledge), notes=log.notes, environment=log.environment)
 
 
 def subjects(store: Store, overview: Overview) -> list[Subject]:

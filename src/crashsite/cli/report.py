@@ -37,11 +37,17 @@ def command(
       crashsite report job.log --against saved-reports/
       crashsite report --html crashes.html
     """
+    import gc
+
     from crashsite import render
     from crashsite.cli._reporting import Request
 
     request = Request(what, group, against, html, store)
-    report = request.answer()
+    gc.disable()  # A large store is many small records, all alive until the end.
+    try:
+        report = request.answer()
+    finally:
+        gc.enable()
     for note in request.notes:
         click.echo(f"crashsite: {render.printable(note)}", err=True)
     if as_json:

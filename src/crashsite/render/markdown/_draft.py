@@ -80,7 +80,8 @@ def _draft(pen: Pen, case: Case, knowledge: Knowledge) -> str:
     if history and not history.experiments.keys() & {"repro", "bisect"}:
         steps.append(f"Narrow it down: {next_command(history)}")
     words = " ".join(map(pen.code, _search_words(case)))
-    record = ci_line(crash, case.environment and _essentials(case.environment))
+    place = case.environment and _essentials(case.environment)
+    record = ci_line(structs.replace(crash, log=None, minidump=None), place)
     return joined(
         f"# {_crash.heading(pen, crash)}",
         _crash.opening(pen, crash),
