@@ -67,6 +67,20 @@ def test_releases_of_the_users_index_and_what_changed(project, index):
     assert project.run([project.python, "-c", "import sample"], options=None).status == 1
 
 
+def test_what_a_build_installs_stays_out_of_the_users_environment(project):
+    commits = []
+    project.commit({"notes": ""})
+    for code in ("", CRASH):
+        project.git("add", str(wheel(project.folder, "sample", "1", code)))
+        project.git("commit", "-qm", "Build")
+        commits.append(project.git("rev-parse", "HEAD"))
+    build = f"{project.python} -m pip install --force-reinstall *.whl"
+    words = "--good", commits[0], "--bad", commits[1], "--rate", "1", "--build", build
+    found = project.ask("bisect", *words, "--", project.python, "-c", "import sample")
+    assert found["first_bad"] == commits[1]
+    assert project.run([project.python, "-c", "import sample"], options=None).status == 1
+
+
 def test_nightlies_in_a_folder_that_uv_is_told_of(project):
     folder = project.folder / "wheels"
     wheel(folder, "sample", "2.0.dev1+cpu")

@@ -48,15 +48,15 @@ def test_the_deciding_parameter_is_named(project):
     assert done.stdout.endswith(" 'test_a.py::test_sum[float64-1]'\n")
 
 
-def test_the_rate_counts_one_signature_and_amplifiers_are_measured(project):
+def test_the_rate_counts_one_signature_within_a_budget(project):
     project.write(
         "job.py",
         """
-        import faults, gc, os
+        import faults
         with open("count", "a") as file:
             file.write("x")
             count = file.tell()
-        if count == 1 or gc.get_threshold()[0] < 100:
+        if count == 1:
             faults.write_null()
         if count == 2:
             faults.give_up()
@@ -69,6 +69,34 @@ def test_the_rate_counts_one_signature_and_amplifiers_are_measured(project):
     assert found["interval"] == pytest.approx([0.00505, 0.7164], abs=1e-4)
     notes = " ".join(found["notes"])
     assert "abort" in notes and "counted for nothing" in notes and "budget of 6" in notes
+
+
+def test_an_amplifier_that_helps_is_told_from_one_that_does_not(project):
+    line = '[ "$PYTHONMALLOC" != debug ] && [ -e seen ] || { touch seen; kill -SEGV $$; }'
+    words = "--runs", "8", "--budget", "24", "-j", "1", "--", "sh", "-c", line
+    found = project.ask("repro", *words)
+    helps, does_not = found["amplifiers"]
+    assert (helps["how"], helps["raises_rate"]) == ("PYTHONMALLOC=debug", True)
+    assert helps["crashed"] == helps["runs"] < 10
+    assert (does_not["crashed"], does_not["runs"], does_not["raises_rate"]) == (0, 10, False)
+
+
+def test_a_hidden_exception_under_xdist(project):
+    project.write(
+        "test_a.py",
+        """
+        import queue, threading
+        def test_a():
+            feeder = threading.Thread(target=lambda: 1 / 0)
+            feeder.start()
+            feeder.join()
+            queue.Queue().get(timeout=0)
+        def test_b(): pass
+        """,
+    )
+    found = project.ask("repro", "--runs", "1", "--", *project.tests, "-p", "xdist", "-n1")
+    assert (found["crash"]["kind"], found["tests"]) == ("exception", ["test_a.py::test_a"])
+    assert found["reproducer"].endswith("-n1 -n0 test_a.py::test_a") and found["confirmed"]
 
 
 def test_valgrind_names_a_write_that_is_noticed_later(project):

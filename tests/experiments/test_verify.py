@@ -120,6 +120,15 @@ def test_only_what_decides_a_crash_is_an_obstacle(tmp_path, there, evidence, her
     assert [each.name for each in obstacles(subject, here)] == names
 
 
+def test_heap_damage_is_one_bug_however_it_is_noticed():
+    def segfault(function, address):
+        return diagnose(Evidence(signal="SIGSEGV", fault_address=address, **inside(function)))
+
+    noticed = diagnose(Evidence(signal="SIGABRT", message="free(): invalid next size (normal)"))
+    assert same(noticed, segfault("_int_malloc", 8)) and same(noticed, segfault("parse", 1 << 40))
+    assert not same(noticed, segfault("parse", 0)) and not same(noticed, segfault("free_pool", 0))
+
+
 def test_a_crash_is_known_again_in_another_build():
     def crash(function, offset=4):
         frame = NativeFrame("ext.so", function, offset, function is not None)

@@ -107,6 +107,10 @@ class Search:
     def rate(self) -> float:
         return float(self.posterior @ (self._given @ self._rates)[self._row])
 
+    def observed_rate(self, node: int) -> float:
+        """The share of crashes in the runs of what is bad, if this node is the first."""
+        return self._crashes / (self._crashes + int(self._misses[node]))
+
     def _testable(self) -> NDArray[np.bool_]:
         if not self._skipped.any():
             return self._possible

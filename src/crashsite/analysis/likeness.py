@@ -5,6 +5,10 @@ import re
 from crashsite.model import Crash
 
 MEMORY_KINDS = ("segfault", "bus-error", "heap-corruption")
+_ALLOCATOR = (
+    r"(?:_int_|__libc_|__GI_(?:__libc_)?|py|mi_)?(?:c?free|[mc]alloc|realloc)(?:$|_(?:consolidate|alloc|free|merge))"
+    r"|unlink_chunk|tcache_|_PyObject_(?:Malloc|Free)|Rtlp?\w*Heap"
+)
 _GENERATED = re.compile(
     r"(?<=\+)0x[0-9a-f]+"  # An offset in a stripped library.
     r"|(?<=__pyx_)\S+"  # Cython numbers its functions.
@@ -14,10 +18,12 @@ _GENERATED = re.compile(
 
 def same(a: Crash, b: Crash, *, rebuilt: bool = False) -> bool:
     """They match on the strongest key that both have. `rebuilt`: their code may have moved."""
+    # Where and how damage to the heap is noticed is chance.
+    damaged = [_is_heap_damage(crash) for crash in (a, b)]
+    if all(damaged) or (any(damaged) and _test(a) == _test(b) and (_is_wild(a) or _is_wild(b))):
+        return True
     if a.kind != b.kind:
         return False
-    if a.kind == "heap-corruption" and _test(a) == _test(b):
-        return True  # Where the damage is noticed is chance.
     if a.native_key and b.native_key:
         if a.native_key == b.native_key or not rebuilt:
             return a.native_key == b.native_key
@@ -41,6 +47,18 @@ def related(a: Crash, b: Crash) -> bool:
         or bool(a.test and _test(a) == _test(b) and a.fatal and b.fatal)
         or ("heap-corruption" in kinds and kinds <= set(MEMORY_KINDS))
     )
+
+
+def _is_heap_damage(crash: Crash) -> bool:
+    names = (frame.function or "" for frame in crash.native_stack[:4])
+    in_allocator = crash.kind in MEMORY_KINDS and any(re.match(_ALLOCATOR, name) for name in names)
+    return crash.kind == "heap-corruption" or in_allocator
+
+
+def _is_wild(crash: Crash) -> bool:
+    """A fault on a pointer that was overwritten, not on one that is null."""
+    far = (crash.fault_address or 0) >= 1 << 16 or crash.signal_code == "SI_KERNEL"
+    return crash.kind == "segfault" and far
 
 
 def _test(crash: Crash) -> str:

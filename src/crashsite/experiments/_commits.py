@@ -10,10 +10,11 @@ from pathlib import Path
 from crashsite.agent.trial import relocated
 from crashsite.errors import UserError
 from crashsite.experiments._bench import Plan, Trial
-from crashsite.experiments._git import REDIRECTS, GitError, check_out, git, git_folder, listed
+from crashsite.experiments._git import REDIRECTS, GitError, check_out, git, git_folder
 from crashsite.experiments._history import Broken, History
 from crashsite.experiments._python import Layer
 from crashsite.experiments._tools import complaint, run_tool
+from crashsite.experiments._untracked import is_build_folder, untracked
 
 _INSTALLS = r"(?:pip[\d.]*|setup\.py|maturin|uv|poetry|flit)\b.* (?:install|develop|sync)\b"
 
@@ -33,7 +34,8 @@ class Commits(History):
         self._list(self._resolve(good), self._resolve(bad), f"{good}..{bad}")
         self._current: tuple[int, Trial] | None = None
         self._layer: Layer | None = None
-        self._extras = self._untracked()
+        self._extras = untracked(self._root, ignored_too=not build)
+        self.scripts = [str(self._root / path) for path in self._extras]
         if self._inside and git(self._root, "status", "--porcelain", "--untracked-files=no"):
             self.notes.append("Uncommitted changes to tracked files were left out of the search.")
 
@@ -64,16 +66,9 @@ class Commits(History):
         self.parents = [[], *([nodes.get(name, 0) for name in row[1:]] or [0] for row in rows)]
         self._real_parents = {node + 1: row[1:] for node, row in enumerate(rows)}
 
-    def _untracked(self) -> list[str]:
-        """What `git bisect` would leave in place, such as a new test, short of whole builds."""
-        others = "ls-files", "--others", "--exclude-standard"
-        paths = listed(self._root, *others)
-        if not self._build:
-            paths += listed(self._root, *others, "--ignored", "--directory")
-        marks = [re.match(r"(.*/)(?:pyvenv\.cfg$|conda-meta/)", path) for path in paths]
-        environments = tuple({mark[1] for mark in marks if mark})
-        litter = r"/$|\.pyc$|(?:^|/)\.crashsite/"
-        return [x for x in paths if not (re.search(litter, x) or x.startswith(environments))]
+    def source(self, path: str) -> str:
+        tree = rf".*[\\/]\w{{16}}[\\/]tree[\\/]{re.escape(self._root.name)}(?=[\\/])"
+        return re.sub(tree, lambda _: str(self._root), path)
 
     def label(self, node: int) -> str:
         return self.names[node][:10]
@@ -142,7 +137,7 @@ class Commits(History):
         # What git ignores and no build makes, such as a data folder, exists only where it is.
         lacking = moved != path and not self._build and not os.path.exists(moved.partition("::")[0])
         ignored = lacking and git(self._root, "check-ignore", "--", path, check=False)
-        return path if ignored else moved
+        return path if ignored and not is_build_folder(Path(path)) else moved
 
     def _moved(self, text: str, tree: Path) -> str:
         """Paths into the user's checkout lead into the tree, also within a shell line."""

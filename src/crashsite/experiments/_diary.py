@@ -65,7 +65,7 @@ def open_diary(identity: object, *, restart: bool) -> Iterator[Diary]:
         folder.mkdir(exist_ok=True)
         yield diary
     except UserError:
-        diary.worth_keeping = False
+        diary.worth_keeping = any(True for _ in diary.read())
         raise
     except KeyboardInterrupt:
         end_builds(folder)

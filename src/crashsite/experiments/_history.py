@@ -1,6 +1,7 @@
 """What a bisection needs of commits and of releases alike."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 from crashsite.experiments._bench import Trial
@@ -16,6 +17,8 @@ class History(ABC):
     """The good end, the candidates with parents first, and the bad end."""
     parents: list[list[int]]
     notes: list[str]
+    scripts: Sequence[str] = ()
+    """The user's own files that each candidate is run with."""
 
     @abstractmethod
     def prepare(self, node: int, folder: Path) -> Trial:
@@ -30,6 +33,10 @@ class History(ABC):
 
     def before(self, node: int) -> str:
         return self.names[self.parents[node][0]]
+
+    def source(self, path: str) -> str:
+        """A candidate's file, as the user knows it."""
+        return path
 
     def title(self, node: int) -> str | None:
         return None

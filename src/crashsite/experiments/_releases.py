@@ -82,7 +82,7 @@ class Releases(History):
             self._install(self.names[node], place)
             (place / "complete").touch()
         self._installed.add(node)
-        sites = [place / "package", place / "needs"]
+        sites = [place / "site-packages", place / "needs"]
         path = [str(site / "bin") for site in sites] + [os.environ.get("PATH", "")]
         plan = Plan(sites=list(map(str, sites)), environ={"PATH": os.pathsep.join(path)})
         return Trial(self._command, plan=plan)
@@ -94,8 +94,8 @@ class Releases(History):
                 raise Broken(f"the install failed: {complaint(done)}")
 
         pin, into = f"{self._name}==={version}", ("--no-deps", "--no-compile", "--target")
-        pip(*into, str(place / "package"), pin)
-        if all(map(self._is_met, requirements(place / "package"))):
+        pip(*into, str(place / "site-packages"), pin)
+        if all(map(self._is_met, requirements(place / "site-packages"))):
             return
         # pip leaves what is installed and fits, so its report holds just what has to change.
         report = place / "report.json"

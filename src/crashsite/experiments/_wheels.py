@@ -31,8 +31,8 @@ def requirements(site: Path) -> list[str]:
 
 
 def differences(good: Path, bad: Path, python: Environment) -> list[Difference]:
-    """Each folder has the wheel in `package`, and in `needs` what had to change with it."""
-    a, b = _facts(good / "package"), _facts(bad / "package")
+    """Each folder has the wheel in `site-packages`, and in `needs` what had to change with it."""
+    a, b = _facts(good / "site-packages"), _facts(bad / "site-packages")
     changed = [
         {str(canonicalize_name(x.name)): x.version for x in distributions(path=[f"{side}/needs"])}
         for side in (good, bad)

@@ -1,10 +1,12 @@
 """`crashsite bisect`: make the runs that the search asks for, and say what they show."""
 
+import os
 from copy import deepcopy
 from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from crashsite.analysis.bisection import Course
 from crashsite.experiments._bench import Bench, Options, Spent, open_bench
@@ -16,6 +18,7 @@ from crashsite.experiments._target import Target
 from crashsite.model import Bisection, Skip
 
 BUDGET = 1000
+_SCRIPTS = (".py", ".sh", ".bat", ".ps1")
 
 
 class Span(NamedTuple):
@@ -43,7 +46,11 @@ def bisect(
         history = Releases(span.good, span.bad, span.package, *sources, options.command)
     else:
         history = Commits(span.good, span.bad, span.repo, span.build, options.command)
-    how = options.command, options.match, options.timeout, options.cpu
+    # Runs of an earlier search hold only while the test is the same.
+    named = [word.partition("::")[0] for word in options.command]
+    scripts = [path for path in (*named, *history.scripts) if path.endswith(_SCRIPTS)]
+    versions = [(path, os.path.getmtime(path)) for path in scripts if os.path.isfile(path)]
+    how = options.command, options.match, options.timeout, options.cpu, versions
     with (
         open_diary((history.names, span[2:], how), restart=restart) as diary,
         open_bench(options, runs or BUDGET) as bench,
@@ -82,8 +89,10 @@ class _Search:
                 f"The budget of {self._bench.budget} runs is spent. The same command goes on "
                 "from here."
             )
-        crash = self._target.examples[:1] if course.crashed.total() else []
-        result.crash = crash[0] if crash else None
+        if course.crashed.total() and self._target.examples:
+            crash = self._target.examples[0]
+            stack = [replace(f, file=self._history.source(f.file)) for f in crash.python_stack]
+            result.crash = replace(crash, python_stack=stack)
         result.good_error = course.failures.get(0)
         result.skipped = [
             Skip(self._history.names[n], x) for n, x in sorted(course.skipped.items())
@@ -164,7 +173,8 @@ class _Search:
         belief = search.belief()
         nodes = belief.nodes if belief.settled else search.plausible()
         nodes = [node for node in nodes if node] or [1]
-        result.confidence, result.rate = float(search.posterior[nodes].sum()), search.rate
+        result.confidence = min(1.0, float(search.posterior[nodes].sum()))
+        result.rate = search.observed_rate(belief.nodes[-1])
         result.candidates = [history.names[node] for node in nodes]
         result.last_good = history.before(nodes[0])
         if belief.settled and len(nodes) == 1:

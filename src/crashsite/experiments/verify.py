@@ -42,6 +42,7 @@ class _Check:
         self._here = Environment()
         self._void = self._other = ""
         self._voids = 0
+        self._skipped: list[str] = []
         self.spent = False
 
     def run(self, bench: Bench, runs: int | None) -> None:
@@ -96,6 +97,7 @@ class _Check:
         else:
             result.runs += 1
             self._other = verdict.why or self._other
+            self._skipped = [r.node for r in outcome.results if r.outcome == "skipped"]
 
     def conclude(self) -> Verification:
         result = self._result
@@ -104,6 +106,9 @@ class _Check:
             result.notes.append(f"A test failed without crashing: {self._other}")
         if result.fixed is False:
             return result
+        if self._skipped and not self._target.tests:
+            count, first = len(self._skipped), self._skipped[0]
+            result.notes.append(f"Nothing is shown of {count} skipped tests, such as {first}.")
         if result.runs:
             result.bound = upper_bound(0, result.runs)
             result.confidence = 1 - (1 - result.rate) ** result.runs if result.rate else 0.95

@@ -30,9 +30,10 @@ class Console:
             self.merged = _is_merged()
         except OSError:
             return
-        if stat.S_ISREG(status.st_mode):
+        is_file = stat.S_ISREG(status.st_mode)
+        if is_file and os.name == "posix":  # Windows cannot read it back.
             self._offset = status.st_size
-        elif stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+        elif is_file or stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
             self._source, self._sink = os.pipe()
             self.streams = dict.fromkeys((1, 2) if self.merged else (2,), self._sink)
 
