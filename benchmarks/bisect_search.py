@@ -34,7 +34,10 @@ def install_peers():
 
 
 def bayesect(rate, seeds):
-    """As `git bayesect run` does, with its defaults. It numbers commits from the newest."""
+    """As `git bayesect run` does, with its defaults. It numbers commits from the newest.
+
+    It never settles for one of the 256 culprits. That search is left out, in its favour.
+    """
     from git_bayesect import Bisector
 
     rows = []
@@ -42,11 +45,12 @@ def bayesect(rate, seeds):
         first_bad = searches.culprit(seed)
         outcome, search = searches.flaky(first_bad, rate, seed), Bisector([1.0] * 256)
         runs, builds, current = 0, 0, None
-        while search.distribution.max() < 0.95 and runs < 5000:
+        while search.distribution.max() < 0.95 and runs < 2000:
             index = search.select()
             search.record(index, outcome(256 - index) == "crash")
             runs, builds, current = runs + 1, builds + (index != current), index
-        rows.append((runs, builds, 256 - search.distribution.argmax() == first_bad))
+        if runs < 2000:
+            rows.append((runs, builds, 256 - search.distribution.argmax() == first_bad))
     return np.array(rows).T
 
 
@@ -56,7 +60,7 @@ def told(runs, builds, right):
 
 
 def count_runs(count):
-    seeds = range(100_000, 100_000 + count)  # None that the search was tuned on.
+    seeds = range(200_000, 200_000 + count)  # None that the search was tuned on.
     for rate in (0.2, 0.5):
         print(f"{rate:.0%}, unknown: {told(*searches.survey(rate, seeds))}", flush=True)
         print(f"{rate:.0%}, known: {told(*searches.survey(rate, seeds, known=True))}", flush=True)
@@ -69,7 +73,7 @@ def count_runs(count):
 
 
 def count_builds(count):
-    seeds = range(100_000, 100_000 + min(count, 256))
+    seeds = range(200_000, 200_000 + min(count, 256))
     both = {
         "crashsite": searches.survey(0.2, seeds, build=BUILD),
         "git-bayesect": bayesect(0.2, seeds),

@@ -48,7 +48,9 @@ def test_releases_of_the_users_index_and_what_changed(project, index):
     wheel(folder / "helper", "helper", "1.0", "import os; os.abort()")
     links = [f"<a href='{x.name}' {'data-yanked' * (x == yanked)}></a>" for x in sample.iterdir()]
     (sample / "index.html").write_text("".join(links))
-    project.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": url}
+    # A private index comes first, and a namesake on the main one is not taken.
+    wheel(folder / "main/sample", "sample", "1.9.5", CRASH)
+    project.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{url}main", "UV_INDEX": f"own={url}"}
 
     words = "--package", "Sample", "--good", "1.9", "--bad", "1.11", "--rate", "1"
     found = project.ask(

@@ -1,14 +1,24 @@
-import json
-
 from windows_project import WindowsProject, start_wine
 
+PLANNED = """
+import os, sys
+from crashsite.experiments._bench import Plan, Trial, attempt
 
-def test_a_crash_is_shrunk_to_its_test(tmp_path):
+tests = [f"test_a.py::test_{name}" for name in "cba"]
+plan = Plan(session=1, files=[os.path.abspath("test_a.py")], tests=tests, stop_at=[""])
+outcome = attempt(Trial([sys.executable, "-m", "pytest"], plan=plan), [])
+(crash,) = outcome.crashes
+print(crash.kind, *outcome.sessions[1].started[crash.pid])
+"""
+
+
+def test_a_planned_run_keeps_its_order_and_ends_at_the_crash(tmp_path):
+    """One run only, since each takes long under Wine."""
     start_wine()
     project = WindowsProject(tmp_path)
-    project.write(
-        "test_a.py", "import faults\ndef test_a(): pass\ndef test_b(): faults.write_null()"
-    )
-    words = "repro", "--json", "--runs", "1", "--budget", "2", "--", project.python, "-m", "pytest"
-    found = json.loads(project.run([*project.crashsite, *words], options=None).stdout)
-    assert (found["tests"], found["minimal"]) == (["test_a.py::test_b"], True)
+    bodies = {"a": "pass", "b": "import faults; faults.write_null()", "c": "pass"}
+    project.write("test_a.py", "\n".join(f"def test_{x}(): {body}" for x, body in bodies.items()))
+    project.write("planned.py", PLANNED)
+    done = project.run([project.python, "planned.py"], options=None)
+    assert done.stdout == "segfault test_a.py::test_c test_a.py::test_b\n"
+    assert project.started == ["test_c", "test_b"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from contextlib import suppress
 from os import getpid, write
 from typing import Any
 
@@ -35,7 +36,8 @@ class Trial:
             path = os.path.join(link.settings["trial"], f"{self._pid}{trial.SEEN}")
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
             self._fd = os.open(path, flags, 0o600)
-        write(self._fd, protocol.pack((self._session, *record)))
+        with suppress(OSError):  # A test may have closed it.
+            write(self._fd, protocol.pack((self._session, *record)))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:

@@ -26,7 +26,7 @@ _CERTAIN = 0.45
 """The prior chance that a crash shows in every run."""
 _SHAPE = 3.5, 3.2
 """Of the beta prior on the other rates."""
-_CAUTION = np.minimum(8, (0.5 / _RATES) ** 1.8)
+_CAUTION = np.minimum(14, (0.5 / _RATES) ** 2)
 """A posterior is right on average over all rates, but errs more at low ones, where a few lucky
 crashes mislead it. So a rival explanation counts for more, the lower the rate that it needs."""
 _GOOD_END_CAUTION = 4
@@ -60,7 +60,7 @@ class Search:
         spread = _RATES[:-1] ** _SHAPE[0] * (1 - _RATES[:-1]) ** _SHAPE[1]
         prior = np.append(spread / spread.sum() * (1 - _CERTAIN), _CERTAIN)
         self._log_prior = np.log(prior) if rate is None else np.zeros(1)
-        self._caution = _CAUTION if rate is None else np.ones(1)
+        self._caution = _CAUTION if rate is None else np.clip(0.25 / self._rates, 1, 1.25)
         self._crashes, self._runs = seen[0], 0
         self._misses = np.full(size, seen[1])
         """For each node, the clean runs that were luck if it is the first bad one."""

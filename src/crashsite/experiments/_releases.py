@@ -15,7 +15,6 @@ from crashsite.experiments._git import remove
 from crashsite.experiments._history import Broken, History
 from crashsite.experiments._index import Pip
 from crashsite.experiments._python import python_of
-from crashsite.experiments._tools import MARK, complaint
 from crashsite.experiments._wheels import differences, requirements
 from crashsite.model import Difference
 
@@ -88,22 +87,15 @@ class Releases(History):
         return Trial(self._command, plan=plan)
 
     def _install(self, version: str, place: Path) -> None:
-        def pip(*words: str) -> None:
-            done = self._pip.install(*words, **{MARK: str(place.parent)})
-            if done.returncode:
-                raise Broken(f"the install failed: {complaint(done)}")
-
-        pin, into = f"{self._name}==={version}", ("--no-deps", "--no-compile", "--target")
-        pip(*into, str(place / "site-packages"), pin)
+        pin, report = f"{self._name}==={version}", place / "report.json"
+        self._pip.install([pin], place / "site-packages", searched=True)
         if all(map(self._is_met, requirements(place / "site-packages"))):
             return
-        # pip leaves what is installed and fits, so its report holds just what has to change.
-        report = place / "report.json"
-        pip("--dry-run", "--report", str(report), pin)
+        self._pip.resolve(pin, report)
         changes = [each["metadata"] for each in json.loads(report.read_bytes())["install"]]
         others = [x for x in changes if canonicalize_name(x["name"]) != self._name]
-        if others:
-            pip(*into, str(place / "needs"), *(f"{x['name']}==={x['version']}" for x in others))
+        if pins := [f"{x['name']}==={x['version']}" for x in others]:
+            self._pip.install(pins, place / "needs", searched=False)
 
     def _is_met(self, text: str) -> bool:
         """False where in doubt, which only costs a call of pip."""

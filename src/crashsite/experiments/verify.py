@@ -1,6 +1,7 @@
 """`crashsite verify`: run until a crash that is still there would have shown."""
 
 import shlex
+from collections import defaultdict
 
 from crashsite.analysis.exact import upper_bound
 from crashsite.analysis.machines import obstacles
@@ -142,13 +143,15 @@ def _meant(options: Options, outcome: Outcome) -> Subject | None:
         if store is None:
             return None
         overview, sessions = store.overview(), outcome.sessions.values()
-        tests = [test for session in sessions for test in session.collected]
+        tests = defaultdict(list)
+        for test in (test for session in sessions for test in session.collected):
+            tests[_function(test)].append(test)
         files = [file for session in sessions for file in session.files.values()]
         name = shlex.join(Redactor().command(options.command))[:200]
 
         def closeness(group: str, seen: list[str]) -> tuple[bool, ...]:
             return (
-                any(among(test, seen) for test in tests),
+                any(among(test, [each]) for each in seen for test in tests[_function(each)]),
                 any(o.job.name == name for o in store.occurrences(group)),
                 any(among(file, [test.partition("::")[0] for test in seen]) for file in files),
                 len(overview.groups) == 1 and not (sessions and seen),
@@ -157,6 +160,10 @@ def _meant(options: Options, outcome: Outcome) -> Subject | None:
         ranked = {g.id: closeness(g.id, list(g.tests)[:20]) for g in overview.groups}
         best = max(ranked, key=ranked.__getitem__, default=None)
         return store.subject(best, overview) if best and any(ranked[best]) else None
+
+
+def _function(test: str) -> str:
+    return test.partition("[")[0].rpartition("::")[2]
 
 
 def _recorded_rate(subject: Subject, command: list[str]) -> tuple[float | None, str]:
