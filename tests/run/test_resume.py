@@ -76,6 +76,28 @@ def test_coverage_from_before_a_crash_is_kept(each_way, workers):
     assert report["files"]["lib.py"]["executed_lines"] == [1, 2, 3, 4]
 
 
+def test_branches_and_contexts_are_kept_for_each_of_many_tests(project):
+    project.write("lib.py", "".join(f"def f{i}(x):\n    if x: return\n" for i in range(300)))
+    project.write(
+        "test_c.py",
+        """
+        import faults, lib, pytest
+        @pytest.mark.parametrize("i", range(300))
+        def test(i):
+            if i == 298: faults.write_null()
+            getattr(lib, f"f{i}")(i % 2)
+        """,
+    )
+    project.write(".coveragerc", "[run]\nbranch = true\n[json]\nshow_contexts = true")
+
+    def measure(*more, **how):
+        cov = ["-p", "pytest_cov", "--cov=lib", "--cov-report=json", "--cov-context=test"]
+        project.pytest(*cov, *more, **how)
+        return json.loads((project.folder / "coverage.json").read_text())["files"]["lib.py"]
+
+    assert measure() == measure("-k", "not 298", options=None)
+
+
 @pytest.mark.parametrize("mode", ["load", "loadfile", "loadscope", "loadgroup", "worksteal"])
 def test_xdist_runs_each_test_once_however_many_crash(project, mode):
     for file in "ab":

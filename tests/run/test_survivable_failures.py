@@ -117,7 +117,11 @@ def test_crashes_that_follow_one_parameter(project, workers):
         @pytest.mark.parametrize("dtype", ["float32", "float64"])
         def test_grid(dtype, size):
             if dtype == "float64": faults.write_null()
+        @pytest.mark.parametrize("seed", range(9))
+        def test_seed(seed):
+            if seed == 4: faults.write_null()
         """,
     )
     result = project.pytest(*workers)
     assert "test_grid crashed only with dtype=float64 (2 of 2 cases)" in result.stderr
+    assert "test_seed crashed only" not in result.stderr

@@ -49,7 +49,6 @@ class Recorder:
             if not (self.replay and self.replay.plan):
                 self.journal.add(journal.PLAN, [item.nodeid for item in collected])
             self._state.save()
-            self._watch.coverage.save()
             if self._may_snapshot and keeper.leave_snapshot(
                 self._watch.session, lambda: self._catch_up(session)
             ):

@@ -1,16 +1,18 @@
-"""Keep coverage.py's data through a crash: save it between tests, on a time budget."""
+"""Keep coverage.py's data through a crash: log what is new after each test, on a time budget.
+
+coverage.py's own save writes to SQLite, and costs more than most tests do.
+"""
 
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from contextlib import suppress
 from glob import escape, glob
 from time import perf_counter
 from typing import Any
 
-from . import link
+from . import link, protocol
 from .position import Marker
 
 _ALLOWANCE = 0.3
@@ -19,46 +21,83 @@ _SHARE = 0.03
 """...and the share of the run's time that it may take beyond that."""
 
 
-def _measuring() -> Any:
-    coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
-    return coverage.current() if hasattr(coverage, "current") else None  # type: ignore[union-attr]
+def _collector() -> Any:
+    coverage: Any = getattr(sys.modules.get("coverage"), "Coverage", None)
+    return getattr(coverage.current(), "_collector", None) if hasattr(coverage, "current") else None
 
 
 class SavedCoverage:
     def __init__(self, session: int, marker: Marker) -> None:
         self._prefix = link.session_file(session, "coverage-")
-        self._path = f"{self._prefix}{os.getpid()}.data"
+        self._pid = os.getpid()
+        self._path = f"{self._prefix}{self._pid}-{perf_counter()}"
         self._marker = marker
-        self._clock = [perf_counter]  # Out of the reach of tools that freeze time.
+        self._clock, self._open = [perf_counter], open  # Out of the reach of tests that patch.
         self._start = perf_counter()
         self._spent = 0.0
         self._unsaved = 0
+        self._followed: Any = None
+        self._logged: dict[str, set[Any]] = {}
 
     def save(self, *, force: bool = False) -> None:
-        coverage = _measuring()
-        if coverage is None:
+        collector = _collector()
+        if collector is None:
             return
         self._unsaved += 1
         now = self._clock[0]()
         if force or self._spent < _ALLOWANCE + _SHARE * (now - self._start):
             with suppress(Exception):
-                # `get_data` would also walk the source tree, and warn while nothing is measured.
-                if coverage._collector.flush_data():
-                    shutil.copyfile(coverage._data.data_filename(), self._path + ".new")
-                    os.replace(self._path + ".new", self._path)
+                self._follow(collector)
+                self._log(collector)
                 self._unsaved = 0
             self._spent += self._clock[0]() - now
         self._marker.count_unsaved(self._unsaved)
 
-    def merge(self) -> None:
-        """Add what the session's other processes saved to the data of this one."""
-        coverage = _measuring()
-        if coverage is None:
+    def _follow(self, collector: Any) -> None:
+        """A flush, as at each change of context, empties what we read."""
+        if collector is self._followed:
             return
-        for path in set(glob(escape(self._prefix) + "*.data")) - {self._path}:
-            try:
-                saved = sys.modules["coverage"].CoverageData(path)
-                saved.read()
-                coverage._data.update(saved)
-            except Exception as error:
-                link.ask("note", text=f"Coverage from before a crash was lost: {error}")
+
+        def flush_data() -> Any:
+            with suppress(Exception):
+                if os.getpid() == self._pid:
+                    self._log(collector)
+            self._logged.clear()
+            return type(collector).flush_data(collector)
+
+        self._followed, collector.flush_data = collector, flush_data
+
+    def _log(self, collector: Any) -> None:
+        new = {}
+        for file, lines in collector.data.copy().items():
+            if len(lines) != len(self._logged.get(file, ())):
+                logged = self._logged.setdefault(file, set())
+                new[file] = lines.copy() - logged
+                logged |= new[file]
+        if new:
+            record = collector.covdata._current_context, new, dict(collector.file_tracers)
+            with self._open(self._path, "ab") as log:
+                log.write(protocol.pack(record))
+
+    def merge(self) -> None:
+        """Add what the session's other processes logged to the data of this one."""
+        collector = _collector()
+        if collector is None:
+            return
+        try:
+            contexts: dict[str | None, dict[str, set[Any]]] = {}
+            for path in set(glob(escape(self._prefix) + "*")) - {self._path}:
+                with open(path, "rb") as log:
+                    for (context, new, tracers), _ in protocol.unpack(log.read()):
+                        collector.file_tracers.update(tracers)
+                        for file, lines in new.items():
+                            contexts.setdefault(context, {}).setdefault(file, set()).update(lines)
+            collector._activity = lambda: True  # Or a flush finds nothing to do.
+            current = collector.covdata._current_context
+            for context, data in [*contexts.items(), (current, {})]:
+                collector.flush_data()
+                collector.covdata.set_context(context)
+                for file, lines in data.items():
+                    collector.data.setdefault(file, set()).update(lines)
+        except Exception as error:
+            link.ask("note", text=f"Coverage from before a crash was lost: {error!r}")

@@ -45,6 +45,7 @@ class Watch:
         self._take_over()
         self.marker.enter(position.BETWEEN)
         self._files.renew()
+        self.coverage.save()
 
     def finish(self) -> None:
         self.marker.enter(position.DONE)
@@ -92,6 +93,7 @@ class Watch:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Wrapper:
         self.marker.enter(position.BETWEEN)
+        self.coverage.save()
         yield
 
     @outermost_wrapper

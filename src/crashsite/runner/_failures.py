@@ -10,6 +10,7 @@ from crashsite.runner._run import Run
 from crashsite.runner._server import Message
 from crashsite.runner._session import Session
 
+_FEW = 5
 _ALIKE_FUNCTIONS, _ALIKE_TESTS = 3, 8
 """Fresh processes in a row that fault at once: in distinct test functions, or in any."""
 
@@ -64,7 +65,11 @@ def cases(run: Run, session: Session, process: Process, request: Message) -> Non
         bad = [values for test, values in tests.items() if test in crashed]
         good = [values for test, values in tests.items() if test in survived]
         for name, values in deciding_parameter(bad, good).items():
-            others = ", ".join(list(dict.fromkeys(case[name] for case in good))[:5])
+            spared = list(dict.fromkeys(case[name] for case in good))
+            # Where each case has a value of its own, some value "decides" any crash.
+            if len(bad) == len(values) and (len(spared) > _FEW or "".join(values).isdigit()):
+                continue
+            others = ", ".join(spared[:_FEW]) + (" or others" if len(spared) > _FEW else "")
             run.note(
                 f"{function} crashed only with {name}={', '.join(values)} ({len(bad)} of "
                 f"{len(bad)} cases), and not with {others} (0 of {len(good)})."
