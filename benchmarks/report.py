@@ -5,7 +5,6 @@ Usage: python benchmarks/report.py [--screenshot FILE]
 
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -39,14 +38,14 @@ def fill(path, groups):
 
 
 def seconds(*commands, runs=3):
-    """The median of each, taking turns."""
+    """The best of each, taking turns."""
     times = [[] for _ in commands]
     for _ in range(runs):
         for command, own in zip(commands, times, strict=True):
             started = time.perf_counter()
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=ENVIRON)
             own.append(time.perf_counter() - started)
-    return map(statistics.median, times)
+    return map(min, times)
 
 
 def in_browser(browser, path):
@@ -86,7 +85,7 @@ def main(folder):
         )
         with chromium() as browser:
             opened, searched = map(
-                statistics.median, zip(*(in_browser(browser, page) for _ in range(3)), strict=True)
+                min, zip(*(in_browser(browser, page) for _ in range(3)), strict=True)
             )
         print(
             f"{groups} groups: groups {listed:.2f} s, draft {drafted:.2f} s, page {written:.2f} s "
