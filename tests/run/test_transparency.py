@@ -65,6 +65,13 @@ def test_same_output_and_status(each_way, arguments):
     assert ours.crashes == []
 
 
+@pytest.mark.parametrize("path", [None, "src"])
+def test_a_test_sees_its_own_pythonpath(project, path):
+    project.env |= {"PYTHONPATH": path} if path else {}
+    project.write("test_p.py", f"import os\ndef test(): assert os.getenv('PYTHONPATH') == {path!r}")
+    assert project.pytest().status == 0
+
+
 def test_standard_input_and_the_order_of_merged_output(project):
     code = "import os, sys\nfor i, line in enumerate(sys.stdin.buffer): os.write(1 + i % 2, line)"
     lines = "".join(f"{i}\n" for i in range(50_000))

@@ -31,9 +31,7 @@ def start(settings: dict[str, Any]) -> None:
         from . import trial
 
         trial.start(settings["trial"])
-    if protocol.OWNER in os.environ and os.path.exists(
-        os.path.join(settings["workspace"], "traced")
-    ):
+    if protocol.OWNER in os.environ and link.is_traced():
         return  # A test's child: the tracer sees all that matters from outside.
     for fd in range(3):
         own(fd)
@@ -90,9 +88,7 @@ def _after_fork() -> None:
             os.close(inherited)
         except OSError:
             return
-    if not forking_ourselves and not os.path.exists(
-        os.path.join(link.settings["workspace"], "traced")
-    ):
+    if not forking_ourselves and not link.is_traced():
         _announce()
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from _socket import SOCK_STREAM, socket
 from os import getpid
+from os.path import exists, join
 
 from . import protocol
 from .protocol import TIMEOUT
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 settings: dict[str, Any] = {}
+
+
+def is_traced() -> bool:
+    return exists(join(settings["workspace"], "traced"))
 
 
 def own_file(what: str) -> str:

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from . import boot, link, position
+from . import boot, link, position, pythonpath
 
 
 def follow_unittest(result_class: Any) -> None:
@@ -38,14 +38,10 @@ def pass_through_launcher() -> None:
     import subprocess
 
     original = subprocess.Popen.__init__
-    folder = os.path.join(link.settings["workspace"], "boot")
 
     def __init__(self: Any, *args: Any, **options: Any) -> None:
-        if options.get("env") is not None:
-            path = options["env"].get("PYTHONPATH")
-            if folder not in (path or ""):
-                path = os.pathsep.join(filter(None, [folder, path]))
-                options["env"] = {**options["env"], "PYTHONPATH": path}
+        if options.get("env") is not None and not boot.in_pytest:
+            options["env"] = pythonpath.with_agent(options["env"])
         original(self, *args, **options)
 
     subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from . import forking, interpreter, keeper, link, protocol, signals
+from . import forking, interpreter, keeper, link, protocol, pythonpath, signals
 
 
 def _python() -> str:
@@ -27,12 +27,8 @@ def _command(function: str, session: int) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    folder = os.path.join(link.settings["workspace"], "boot")
-    path = os.environ.get("PYTHONPATH", "")
-    if folder not in path:
-        path = os.pathsep.join(filter(None, [folder, path]))
     launcher = {"__PYVENV_LAUNCHER__": sys.executable} if _python() != sys.executable else {}
-    return {**os.environ, "PYTHONPATH": path, **launcher}
+    return {**pythonpath.with_agent(os.environ), **launcher}
 
 
 class Spawner:

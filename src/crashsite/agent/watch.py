@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import boot, forking, link, position, protocol
+from . import boot, forking, link, position, protocol, pythonpath
 from .captured import CaptureFiles
 from .failures import Failures
 from .reporting import collection_failure
@@ -53,6 +53,7 @@ class Watch:
         self.failures.close()
         os.environ.pop(protocol.OWNER, None)
         os.environ.pop(protocol.CONTROLLER, None)
+        pythonpath.restore()
         boot.in_pytest = False
         boot.dump_to_file()
         forking.flush(set())
@@ -68,8 +69,10 @@ class Watch:
         self.finish()
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self) -> None:
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
         boot.dump_to_file()
+        if not session.config.pluginmanager.has_plugin("dsession"):  # Its workers need us.
+            pythonpath.hide()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Wrapper:
