@@ -100,7 +100,8 @@ def _verdict(this: _Profile, other: _Profile) -> tuple[Verdict, str]:
     if not link and "message" in shared and a.signature == b.signature:
         link = "both say the same as they die"
     at_odds = differing & {"library", "it needs"}
-    if link and same(a, b) and ("native frame" in shared or not at_odds):
+    # A search takes faults of several kinds for one damaged heap. A verdict calls those related.
+    if link and a.kind == b.kind and same(a, b) and ("native frame" in shared or not at_odds):
         unseen = "; no native frame is there to confirm it" * (not a.native_key or not b.native_key)
         return "same", f"the kind is the same, and {link}{unseen}"
 
