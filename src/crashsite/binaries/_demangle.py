@@ -14,7 +14,9 @@ _RUST_SIGNS = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>()
 _QUALIFIERS = re.compile(r"\)(?: ?(?:const|volatile|restrict|noexcept|__\w+|&))*\s*$")
 _SPECIAL = re.compile(r"(?:[\w -]+ (?:for|to) )?")
 _TOKEN = re.compile(
-    r"(?<!\w)operator ?(?:\(\)|<=>|<<=?|>>=?|->\*?|[<>]=?|(?<= )(?=[\w`]))|->|.", re.DOTALL
+    r"(?<!\w)operator ?(?:\(\)|<=>|<<=?|>>=?|->\*?|[<>]=?|(?<= )(?=[\w`]))|->"
+    r"|'(?:lambda|unnamed)\d*'|.",
+    re.DOTALL,
 )
 _DEPTH = {"(": 1, "<": 1, "[": 1, "{": 1, "`": 1, ")": -1, ">": -1, "]": -1, "}": -1}
 

@@ -3,12 +3,21 @@
 import re
 import shlex
 
-from crashsite.diagnose._frames import Blame, name_of, owner, short_name
+from crashsite.diagnose._frames import (
+    Blame,
+    file_of,
+    is_eval_loop,
+    is_helper,
+    meanwhile,
+    name_of,
+    owner,
+    short_name,
+)
 from crashsite.diagnose._match import known_cause, telling_line
 from crashsite.diagnose._messages import gist
-from crashsite.diagnose._older_cpus import older_cpu_checks
+from crashsite.diagnose._older_cpus import is_trap, older_cpu_checks
 from crashsite.diagnose._schema import Knowledge, KnownCause
-from crashsite.model import Environment, Evidence, Kind, NativeFrame
+from crashsite.model import Environment, Evidence, Kind, NativeFrame, PythonFrame
 
 _NULL_PAGE = 0x10000
 _SENT = ("SI_USER", "SI_TKILL", "SI_QUEUE")
@@ -34,10 +43,12 @@ _DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_
 _ADVICE: dict[Kind, tuple[str, ...]] = {
     "segfault": (_DEBUG_HEAP,),
     "heap-corruption": ("Find the write itself: PYTHONMALLOC=malloc valgrind -q {rerun}",),
-    "stack-overflow": ("Bound the recursion or, if it is finite, raise the limit: ulimit -s",),
+    "stack-overflow": (
+        "Unless it recurses without end, give it more stack: ulimit -s 65536; {rerun}",
+    ),
     "gpu-fault": ("Make the error surface at its kernel: CUDA_LAUNCH_BLOCKING=1 {rerun}",),
     "illegal-instruction": ("Install a build for this CPU, or build it on this machine.",),
-    "killed": ("See who sent the signal; the kernel logs its own kills: dmesg | tail",),
+    "killed": ("See who sent it; the kernel logs its kills for lack of memory: dmesg | tail",),
     "exception": ("Fix that exception; the test's own failure only follows from it.",),
     "timeout": ("If it is slow and not stuck, raise the time limit.",),
     "abnormal-exit": ("Raise an exception there instead, or run that code in a child process.",),
@@ -86,6 +97,8 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
         if evidence.fault_address < _NULL_PAGE:
             return f"A null pointer was used (address {evidence.fault_address:#x})"
         return f"An invalid memory access (address {evidence.fault_address:#x})"
+    if evidence.signal_code == "FPE_INTDIV":
+        return "An integer division by zero, or of the lowest integer by -1,"
     if kind == "illegal-instruction" and (instruction := evidence.instruction):
         missing = [name for name in instruction.requires if name not in environment.cpu_features]
         if missing and environment.cpu_features:
@@ -95,7 +108,7 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
             return (
                 f"An illegal instruction (`{instruction.text}`, which needs {_features(missing)})"
             )
-        if instruction.text.startswith(("ud", "brk")):
+        if is_trap(evidence):
             return f"A deliberate trap (`{instruction.text}`), left by a check or the compiler,"
         return f"An illegal instruction (`{instruction.text}`)"
     return _WHAT[kind]
@@ -108,23 +121,32 @@ def _features(names: list[str]) -> str:
 
 def _where(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> str:
     innermost, culprit = blamed.innermost, blamed.culprit
+    frame = owner(evidence.python_stack, knowledge)
     if kind == "stack-overflow" and blamed.cycle:
-        return f" in a recursion through {_describe(blamed.cycle[0])}"
+        by_python = frame if any(map(is_eval_loop, blamed.cycle)) else None
+        through = _python(by_python) if by_python else _describe(blamed.cycle[0])
+        return f" in a recursion through {through}"
+    if innermost and is_helper(innermost, knowledge) and (culprit or frame):
+        innermost = culprit
     if innermost and culprit and (culprit != innermost or name_of(culprit)):
         caller = f", called from {_describe(culprit)}" if culprit != innermost else ""
         return f" in {_describe(innermost)}{caller}"
     places = [_describe(innermost)] if innermost else []
-    if frame := owner(evidence.python_stack, knowledge):
-        file = re.split(r"[\\/]", frame.file)[-1]
-        places.append(f"{frame.function} ({file}:{frame.line or '?'})")
+    if frame:
+        places.append(_python(frame))
+    elif main := meanwhile(evidence, knowledge):
+        return f" in {', in '.join([*places, 'another thread'])}, while {_python(main[0])} ran"
     return f" in {', called from '.join(places)}" if places else ""
+
+
+def _python(frame: PythonFrame) -> str:
+    return f"{frame.function} ({file_of(frame)}:{frame.line or '?'})"
 
 
 def _describe(frame: NativeFrame) -> str:
     name = short_name(frame)
-    if name and frame.module:
-        return f"{name} ({frame.module})"
-    return name or frame.module or "unknown code"
+    module = "generated code" if frame.generated else frame.module
+    return f"{name} ({module})" if name and module else name or module or "unknown code"
 
 
 def _advice(
@@ -133,7 +155,8 @@ def _advice(
     is_node = re.match(
         r"(?s)(?![-@]).*\.py", evidence.test or ""
     )  # pytest takes - and @ as options.
-    rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else "COMMAND"
+    rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else ""
+    rerun = rerun or evidence.command or "COMMAND"
     file, _, name = (evidence.test or "").partition("::")
     if is_node and evidence.log and name.isidentifier():
         # A stack shows the test's function, but not its class.
@@ -144,15 +167,20 @@ def _advice(
         advice.insert(0, f"Possible, but not shown: {rule.cause}.")
     if is_node:
         advice.append("Run it alone: {rerun}")
-    if kind == "illegal-instruction":
+    trap = kind == "illegal-instruction" and is_trap(evidence)
+    if kind == "illegal-instruction" and not trap:
         advice += older_cpu_checks(evidence, blamed, environment)
     if evidence.out_of_memory:
         advice.append("Use less memory or fewer parallel workers, or raise the memory limit.")
     elif not known:
-        advice += _ADVICE.get(kind, ())
+        advice += () if trap else _ADVICE.get(kind, ())
         module = blamed.culprit.module if blamed.culprit else None
         if module and kind not in ("heap-corruption", "killed"):
-            advice.append(f"Try another version of what ships {module}.")
+            name, _, version = evidence.distributions.get(module, "").partition("==")
+            what = f"{name}; {module} is from {name} {version}" if name else f"what ships {module}"
+            advice.append(f"Try another version of {what}.")
+        elif blamed.innermost and blamed.innermost.generated and "numba" in environment.packages:
+            advice.append("If Numba compiled it, run it as Python: NUMBA_DISABLE_JIT=1 {rerun}")
     if evidence.log and evidence.fatal and not evidence.native_stack and kind != "killed":
         advice.append("Catch it with its native stack: crashsite run -- {rerun}")
     advice = advice or ["Run it again, to see whether it dies in the same place."]

@@ -8,12 +8,22 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from crashsite.diagnose._schema import Knowledge
-from crashsite.model import NativeFrame, PythonFrame
+from crashsite.model import Evidence, NativeFrame, PythonFrame
 
 _EVAL_LOOP = re.compile(r"_?PyEval_EvalFrame|_TAIL_CALL_")
 TERMINATE = ("terminate", "std::terminate", "std::__terminate", "__cxxabiv1::__terminate")
 _THROW = ("__cxa_throw", "__cxa_rethrow", "_CxxThrowException", "CxxThrowException")
 _TEMPLATE = re.compile(r"(?<=\w)<[^<>]*>")
+_WRAPPED = re.compile(
+    r"(?:std|pybind11|nanobind)::.*?(?<![\w:])(?!std::|pybind11::|nanobind::)"
+    r"([\w:~]+(?:<[^<>()]*>)?)\([^()]*\)(?: const)?::(?:'lambda(\d*)'|\{lambda\([^{}]*#(\d+)\})"
+)
+"""A library's template whose body is a lambda of the function that is named in its arguments."""
+_WAITS = re.compile(
+    r"(?i)[\\/](?:lib|python[\d.]+t?)[\\/](?:(?:threading|queue|selectors|socket|ssl|subprocess)\.py"
+    r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
+)
+"""The standard library's ways to wait and to start work, in which all programs look alike."""
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
 
@@ -52,15 +62,19 @@ def name_of(frame: NativeFrame) -> str | None:
 
 
 def short_name(frame: NativeFrame) -> str | None:
-    """Without template arguments."""
+    """Without template arguments, unless they alone tell whose code it is."""
     name = name_of(frame)
+    if name and (wrapped := _WRAPPED.match(name[:2000])):
+        # LLVM leaves the first lambda unnumbered and goes on from 0; GNU starts at 1.
+        number = wrapped[3] or int(wrapped[2] or -1) + 2
+        return f"{wrapped[1]}::lambda#{number}"
     while name and (shorter := _TEMPLATE.sub("", name)) != name:
         name = shorter
     return name
 
 
 def is_system(frame: NativeFrame, knowledge: Knowledge) -> bool:
-    return (
+    return not frame.generated and (
         _starts(knowledge.system_modules, frame.module)
         or _starts(knowledge.system_functions, name_of(frame))
         or (
@@ -71,13 +85,14 @@ def is_system(frame: NativeFrame, knowledge: Knowledge) -> bool:
 
 
 def is_interpreter(frame: NativeFrame, knowledge: Knowledge) -> bool:
-    if frame.module is None:
+    if frame.module is None and not frame.generated:
         return any(_holds(knowledge.interpreter_sources, x) for x in (frame.file, frame.function))
     return _starts(knowledge.interpreter_modules, frame.module)
 
 
 def is_helper(frame: NativeFrame, knowledge: Knowledge) -> bool:
-    return _holds(knowledge.helper_functions, name_of(frame))
+    name = name_of(frame)
+    return _holds(knowledge.helper_functions, name) and not _WRAPPED.match((name or "")[:2000])
 
 
 def is_eval_loop(frame: NativeFrame) -> bool:
@@ -93,6 +108,23 @@ def owner(stack: Sequence[PythonFrame], knowledge: Knowledge) -> PythonFrame | N
     return next((frame for frame in stack if not is_python_noise(frame, knowledge)), None)
 
 
+def without_waits(stack: Sequence[PythonFrame]) -> list[PythonFrame]:
+    return [frame for frame in stack if not _WAITS.search(frame.file)]
+
+
+def meanwhile(evidence: Evidence, knowledge: Knowledge) -> list[PythonFrame]:
+    """What the main thread was doing as another one died."""
+    if evidence.main_thread or evidence.stated_kind == "timeout" or not evidence.other_threads:
+        return []
+    stack = without_waits(evidence.other_threads[0].python_stack)
+    return [frame for frame in stack if not is_python_noise(frame, knowledge)]
+
+
+def file_of(frame: PythonFrame) -> str:
+    """The file's name, with its package where that alone says nothing."""
+    return "/".join(re.split(r"[\\/]", frame.file)[-2 if "__init__" in frame.file else -1 :])
+
+
 def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
     # What `terminate` calls is a crash handler, whichever module installed it.
     handler = next((i for i, frame in enumerate(stack) if name_of(frame) in TERMINATE), 0)
@@ -103,7 +135,7 @@ def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
     frames = [
         frame
         for frame in stack[handler:]
-        if (frame.module or frame.function) and not frame.inlined
+        if (frame.module or frame.function or frame.generated) and not frame.inlined
         if not is_system(frame, knowledge)
     ]
     callers = []
@@ -112,5 +144,13 @@ def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
             break
         if not is_interpreter(frame, knowledge) and not is_helper(frame, knowledge):
             callers.append(frame)
-    cycle = [frame for frame, count in Counter(frames).items() if count >= _RECURSION]
-    return Blame(frames[0] if frames else None, callers[0] if callers else None, cycle, callers)
+    culprit = callers[0] if callers else None
+    return Blame(frames[0] if frames else None, culprit, _cycle(frames), callers)
+
+
+def _cycle(frames: list[NativeFrame]) -> list[NativeFrame]:
+    """CPython's frames repeat in any stack, so beyond the bytecode loop they must fill it."""
+    counts = Counter(frames)
+    if sum(count for count in counts.values() if count >= _RECURSION) < 0.8 * len(frames):
+        counts = Counter(takewhile(lambda frame: not is_eval_loop(frame), frames))
+    return [frame for frame, count in counts.items() if count >= _RECURSION]

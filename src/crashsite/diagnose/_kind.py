@@ -1,9 +1,13 @@
 """Choose the most specific kind that the evidence supports."""
 
 import re
+from itertools import takewhile
 
+from crashsite.diagnose._frames import is_system, name_of
 from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Evidence, Kind
+
+_ALLOCATOR = re.compile(r"(?:__GI_)?(?:__libc_|_int_)?(?:malloc|calloc|realloc|c?free)")
 
 
 def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
@@ -18,6 +22,11 @@ def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
         kind = knowledge.exit_codes.get(evidence.exit_code or 0, "abnormal-exit")
     if kind == "segfault" and "Sanitizer: stack-overflow" in (evidence.message or ""):
         return "stack-overflow"
+    if kind == "segfault" and evidence.signal_code not in ("SI_USER", "SI_TKILL"):
+        # The allocator follows its own pointers, so it faults only on those that were damaged.
+        inner = takewhile(lambda frame: is_system(frame, knowledge), evidence.native_stack)
+        if any(_ALLOCATOR.fullmatch(name_of(frame) or "") for frame in inner):
+            return "heap-corruption"
     if kind not in ("abort", "abnormal-exit"):
         return kind
 

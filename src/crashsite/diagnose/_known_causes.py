@@ -117,6 +117,19 @@ CAUSES = (
         advice=_MEMORY,
     ),
     KnownCause(
+        message=r"_dealloc: deallocating ",
+        cause="Native code gave up references that it did not own, over many earlier calls",
+        advice=("Find the call after which sys.getrefcount(None), or that of the object, falls.",),
+    ),
+    KnownCause(
+        kinds=("segfault",),
+        phases=("exit",),
+        native_module=r"^libjvm\.",
+        certain=False,
+        cause="The JVM needs its SIGSEGV handler, which pytest's faulthandler removes as it ends",
+        advice=("Leave faulthandler out: PYTEST_ADDOPTS=-pno:faulthandler {rerun}",),
+    ),
+    KnownCause(
         message=r"PyGILState_|must be called with the GIL held|without holding the GIL",
         phases=("exit",),
         certain=False,

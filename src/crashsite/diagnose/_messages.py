@@ -60,6 +60,8 @@ _GISTS = (
     (r"^Unhandled exception caught in c10/util/AbortHandler\.h$", ""),
     (r"^(?:\S+: )?(?:\S*[\\/])?(\S+:\d+): .*?(Assertion [`'].*?['`] failed)\.?", r"\2 at \1."),
     (r"^(Assertion failed: .*), function .*, file (?:.*/)?(\S+), line (\d+)", r"\1 at \2:\3"),
+    (r"^(?:\S*[\\/])?(\S+:\d+): (Check failed: )", r"\1: \2"),
+    (r"(?<=[\w>])\((?:[\w:<>*& ]{1,80}, ){4,40}[\w:<>*& ]{1,80}\)(?= const|::|>| at )", "(...)"),
     (r"^==\d+== ?ERROR: (.*?)(?: on (?:unknown )?address .*| on 0x.*)?$", r"\1"),
     (r"^thread '[^']*'(?: \(\d+\))? panicked at", "panicked at"),
     (r"^Fatal Python error: |^\[?F\d{4,8} [\d:.]+ +\d+ |\[PG ID .*?\] ", ""),

@@ -13,20 +13,22 @@ _NEWEST_WITHOUT = (
     ("avx2|fma|f16c|bmi[12]|abm|movbe|rdrand", "sandybridge"),
 )
 """A model that lacks these features. Haswell lacks each of the others."""
+_PACKAGE = r".*[\\/](?:site|dist)-packages[\\/](?!_?pytest\b|pluggy|xdist|execnet)\w+"
+
+
+def is_trap(evidence: Evidence) -> bool:
+    """Whether the instruction is one that every CPU refuses."""
+    return bool(evidence.instruction and evidence.instruction.text.startswith(("ud", "brk")))
 
 
 def older_cpu_checks(evidence: Evidence, blamed: Blame, environment: Environment) -> list[str]:
     instruction = evidence.instruction
-    if instruction and instruction.text.startswith(("ud", "brk")):
-        return []
     if re.search(r"(?i)arm64|aarch64", environment.platform or ""):
         return []
     model = _model(instruction.requires if instruction else [], environment)
     module = blamed.innermost.module if blamed.innermost else None
     files = [frame.file for frame in evidence.python_stack]
-    packages = (
-        re.match(r".*[\\/](?:site|dist)-packages[\\/](?!_pytest|pluggy)\w+", x) for x in files
-    )
+    packages = (re.match(_PACKAGE, file) for file in files)
     path = evidence.fault_file or module or next((found[0] for found in packages if found), "WHEEL")
     on_windows = (
         (evidence.exit_code or 0) > 255

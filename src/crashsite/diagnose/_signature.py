@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from crashsite.diagnose._frames import (
     Blame,
+    file_of,
     is_eval_loop,
     is_helper,
     is_interpreter,
+    meanwhile,
     name_of,
     owner,
     short_name,
+    without_waits,
 )
 from crashsite.diagnose._messages import gist
 from crashsite.diagnose._schema import Knowledge
@@ -24,11 +27,6 @@ from crashsite.model import Evidence, Kind, NativeFrame, Strength
 _STACK_IS_CHANCE = ("killed", "gpu-fault")
 """Kinds whose native stack shows only where the process happened to be."""
 _MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib|exe).*)?$")
-_WAITS = re.compile(
-    r"(?i)[\\/](?:lib|python[\d.]+t?)[\\/](?:(?:threading|queue|selectors|socket|ssl|subprocess)\.py"
-    r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
-)
-"""The standard library's ways to wait, in which all hangs look alike."""
 _VARIABLE = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z\d])\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
 
 
@@ -56,10 +54,11 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
         native = f"{kind}: {' < '.join(labels)}"
     stack = evidence.python_stack
     if kind == "timeout":
-        stack = [frame for frame in stack if not _WAITS.search(frame.file)]
+        stack = without_waits(stack)
+    elif not without_waits(stack):
+        stack = meanwhile(evidence, knowledge) or stack
     if kind != "killed" and (frame := owner(stack, knowledge)):
-        file = "/".join(re.split(r"[\\/]", frame.file)[-2 if "__init__" in frame.file else -1 :])
-        python = f"{kind}: {file}:{frame.function}"
+        python = f"{kind}: {file_of(frame)}:{frame.function}"
         if kind == "exception" and evidence.message:
             python += f" raised {evidence.message.partition(':')[0]}"
 

@@ -2,6 +2,7 @@
 
 from crashsite.environment._compare import compare
 from crashsite.environment._listings import LOG_MARKERS, listing, merge, read
+from crashsite.environment._packages import distributions
 from crashsite.environment._record import record
 
-__all__ = ["LOG_MARKERS", "compare", "listing", "merge", "read", "record"]
+__all__ = ["LOG_MARKERS", "compare", "distributions", "listing", "merge", "read", "record"]

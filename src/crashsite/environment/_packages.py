@@ -1,9 +1,11 @@
 """Installed packages, and which of them hold compiled code."""
 
+import csv
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 
 _DISTRIBUTION = r"([^-]+)-([^-]+)(?:-py.*)?\.(?:dist|egg)-info"
 _WELL_KNOWN = (
@@ -39,6 +41,27 @@ def installed(path: Iterable[str]) -> tuple[dict[str, str], list[str]]:
                 if any(not tag.endswith("-any") for tag in tags):
                     native.append(name)
     return dict(sorted(versions.items())), sorted(native)
+
+
+def distributions(files: Iterable[str]) -> dict[str, str]:
+    """By each file's name, the `name==version` that installed it, where a RECORD lists it."""
+    found = ((os.path.basename(file), _distribution(file)) for file in files)
+    return {name: distribution for name, distribution in found if distribution}
+
+
+@cache
+def _distribution(file: str) -> str | None:
+    if not (inside := re.match(r"(.*[\\/](?:site|dist)-packages)[\\/](.*)", file)):
+        return None
+    folder, relative = inside[1], inside[2].replace("\\", "/")
+    top = relative.strip("_")[:4].lower()
+    for entry in sorted(list_folder(folder), key=lambda entry: not entry.lower().startswith(top)):
+        if match := re.fullmatch(_DISTRIBUTION, entry):
+            path = f"{folder}/{entry}/RECORD"
+            with suppress(OSError, ValueError, csv.Error), open(path, encoding="utf-8") as record:
+                if any(row[:1] == [relative] for row in csv.reader(record)):
+                    return f"{normal_name(match[1])}=={match[2]}"
+    return None
 
 
 def read_start(path: str) -> str:

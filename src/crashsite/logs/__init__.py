@@ -1,6 +1,6 @@
 """Text in, evidence out."""
 
-from crashsite.logs._dump import dumped_stack
+from crashsite.logs._dump import last_dump
 from crashsite.logs._log import Log
 from crashsite.logs._read import read_environment, read_log, read_logs
 from crashsite.logs._source import Source
@@ -10,8 +10,8 @@ from crashsite.logs._words import last_words
 __all__ = [
     "Log",
     "Source",
-    "dumped_stack",
     "hidden_exception",
+    "last_dump",
     "last_words",
     "read_environment",
     "read_log",

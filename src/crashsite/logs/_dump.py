@@ -58,8 +58,7 @@ def read_dump(lines: Iterable[Line]) -> Dump:
     return Dump(current or [], threads, end)
 
 
-def dumped_stack(text: str) -> list[PythonFrame]:
-    """The crashing thread's frames in the last faulthandler dump in `text`."""
+def last_dump(text: str) -> Dump:
     banner = max(text.rfind("Fatal Python error: "), text.rfind("Windows fatal exception: "))
     dump = text[banner:].partition("\n")[2] if banner >= 0 else text
-    return read_dump(Window.of(dump).after(0)).current
+    return read_dump(Window.of(dump).after(0))

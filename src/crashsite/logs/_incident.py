@@ -8,7 +8,7 @@ from crashsite.model import Evidence, NativeFrame
 
 _FIRST_WINS = (
     *("test", "phase", "python_stack", "instruction", "stated_kind", "fault_address", "timeout"),
-    *("out_of_memory", "role", "pid"),
+    *("out_of_memory", "role", "pid", "other_threads"),
 )
 _SEEN_AS = {"stack-overflow": "segfault", "bus-error": "segfault", "heap-corruption": "abort"}
 """One fault goes by several names: macOS calls a SIGBUS a bad access, as it does a SIGSEGV."""

@@ -61,6 +61,7 @@ _SAYINGS = (
         "Check failed",
         rf"(?:{_GLOG}|(?<!\S)\S+ \S+ [CF] \d+ \d+\]? \S+ +|F \S+:\d+\] ).*Check failed",
     ),
+    _Saying("Check failed", r"(?<!\S)\S+:\d+:  Check failed: ", False, 1, "Bad status: "),
     _Saying("Check failed", r"\[(?:FATAL|libprotobuf FATAL)[^]]*\].*Check failed"),
     _Saying("] ", rf"(?<!\w){_GLOG}|(?<=: )F \S+\.(?:cc|h|cpp):\d+\] "),
     _Saying("OMP: Error", r"OMP: Error #\d+: "),

@@ -43,6 +43,8 @@ class NativeFrame(Struct, frozen=True):
     file: str | None = None
     line: int | None = None
     inlined: bool = False
+    generated: bool = False
+    """Whether it is code in no file, as a JIT compiler makes."""
 
 
 class Instruction(Struct, frozen=True):
@@ -82,7 +84,11 @@ class Evidence(Struct, kw_only=True):
     out_of_memory: bool = False
     main_thread: bool | None = None
     other_threads: list[ThreadStack] = []
-    """Only where no thread caused the death, as in a hang."""
+    """Where no thread caused the death, as in a hang; else the main one, if another died."""
+    distributions: dict[str, str] = {}
+    """What installed each module of the native stack, as `name==version`."""
+    command: str | None = None
+    """The shell line that `run` was given, where the crash is in no test."""
     role: Role | None = None
     """`worker` runs tests for pytest-xdist; `child` was started by a test or a Python program."""
     pid: int | None = None

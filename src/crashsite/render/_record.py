@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from crashsite.diagnose import BUILT_IN, blame, is_python_noise
-from crashsite.model import RECORD_MARK, Crash, Environment, Record
+from crashsite.diagnose import BUILT_IN, blame, is_python_noise, meanwhile
+from crashsite.model import RECORD_MARK, Crash, Environment, Record, ThreadStack
 from crashsite.redact import Redactor
 from crashsite.render._safe import to_json
 
@@ -19,10 +19,12 @@ def ci_line(crash: Crash, environment: Environment | None) -> str:
     innermost = blame(crash.native_stack, BUILT_IN).innermost
     first = crash.native_stack.index(innermost) if innermost else 0
     callers = [frame for frame in crash.python_stack[1:] if not is_python_noise(frame, BUILT_IN)]
+    main = meanwhile(crash, BUILT_IN)
     short = msgspec.structs.replace(
         crash,
         python_stack=(crash.python_stack[:1] + callers)[:_FRAMES],
         native_stack=crash.native_stack[first : first + _FRAMES],
+        other_threads=[ThreadStack(main[:_FRAMES])] if main else [],
         output=None,
     )
     record = msgspec.to_builtins(Redactor().record(Record(short, environment)))

@@ -8,7 +8,16 @@ from itertools import groupby
 
 from click import style
 
-from crashsite.diagnose import BUILT_IN, Knowledge, blame, is_python_noise, is_system
+from crashsite.diagnose import (
+    BUILT_IN,
+    Knowledge,
+    blame,
+    is_helper,
+    is_interpreter,
+    is_python_noise,
+    is_system,
+    meanwhile,
+)
 from crashsite.model import Crash, NativeFrame, PythonFrame
 from crashsite.render._safe import printable
 
@@ -45,6 +54,7 @@ def describe(crash: Crash, *, verbose: bool = False, knowledge: Knowledge = BUIL
         "executing": instruction,
         "native": _folded([_native(frame) for frame in native])[:limit],
         "python": _folded([_python(frame) for frame in python])[:limit],
+        "meanwhile": _folded([_python(frame) for frame in meanwhile(crash, knowledge)])[:limit],
         "signature": [f"{crash.signature}  [{crash.group}, {crash.strength}]"],
         "next": crash.advice,
     }
@@ -92,19 +102,15 @@ def _telling(stack: Sequence[NativeFrame], knowledge: Knowledge) -> list[NativeF
     if culprit is None:
         return frames[:3] if len(set(frames[:_FRAMES])) > 1 else frames
     at = frames.index(culprit)
-    callers = [frame for frame in frames[at : at + _FRAMES] if "python" not in _stem(frame)]
+    callers = [frame for frame in frames[at : at + _FRAMES] if not is_interpreter(frame, knowledge)]
     if blamed.destructor and blamed.destructor not in callers:
         callers[_FRAMES - 1 :] = [blamed.destructor]
     inner = frames[frames.index(blamed.innermost or culprit) : at]
-    return inner[: _FRAMES - 2] + callers
-
-
-def _stem(frame: NativeFrame) -> str:
-    return (frame.module or "").partition(".")[0]
+    return inner[:1] + [f for f in inner[1 : _FRAMES - 2] if not is_helper(f, knowledge)] + callers
 
 
 def _native(frame: NativeFrame) -> str:
-    module = frame.module or "unknown code"
+    module = frame.module or ("generated code" if frame.generated else "unknown code")
     if frame.function is None:
         return module if frame.offset is None else f"{module}+{frame.offset:#x}"
     name = frame.function if len(frame.function) <= 120 else frame.function[:117] + "..."

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shlex
+import subprocess
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -66,6 +68,9 @@ class Ledger:
         place = self._environment_of(process)
         self._environment = self._environment or place
         clean = self._redactor.record(evidence)
+        if not clean.test:
+            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            clean.command = join(self._redactor.command(self._run.options.command))
         crash = diagnose(clean, place, self._knowledge)
         # Each worker meets the same crash in collection, and a successor may meet it again.
         key = (process.session, crash.test, crash.phase, crash.signature)

@@ -5,8 +5,8 @@ import signal
 from contextlib import suppress
 
 from crashsite.agent import position
-from crashsite.logs import dumped_stack, last_words
-from crashsite.model import Evidence
+from crashsite.logs import last_dump, last_words
+from crashsite.model import Evidence, ThreadStack
 from crashsite.runner._console import Console
 from crashsite.runner._processes import Process
 from crashsite.runner._workspace import Workspace
@@ -14,8 +14,11 @@ from crashsite.runner._workspace import Workspace
 _SILENT = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGKILL", "SIGTERM")
 """Nothing announces these, so any message before one is about something else."""
 _FINALIZING = re.compile(r"Py_Finalize(?:Ex)?|_Py_Finalize|exit|__run_exit_handlers|LdrShutdown\w+")
+_TIMERS = ("timeout_timer", "faulthandler_thread")
+"""The threads in which pytest-timeout and faulthandler end a process that is past their limit."""
 _ACCESS_VIOLATION = 0xC0000005
 _OUTPUT_LINES = 20
+_PARAGRAPH_LINES = 6
 
 
 def complete(
@@ -34,13 +37,12 @@ def complete(
     dump = workspace.text(process.pid, "dump")
     stderr, alone = _standard_error(evidence, process, workspace, console)
     if not evidence.python_stack:
-        frames = dumped_stack(dump or (stderr if final == "SIGABRT" or status >= 0 else ""))
-        evidence.python_stack = [f for f in frames if not f.file.startswith("<_crashsite")]
+        _add_dump(evidence, dump or (stderr if final == "SIGABRT" or status >= 0 else ""))
     stderr = re.sub(r"(?m)^qemu: uncaught target signal .*\n", "", stderr)
     lines = re.split(r"(?m)^Fatal Python error: ", stderr)[0].strip().splitlines()
     evidence.output = "\n".join(line[:500] for line in lines[-_OUTPUT_LINES:]) or None
-    if process.expired:
-        evidence.stated_kind, evidence.timeout = "timeout", process.expired
+    if process.expired or _blame_the_hang(evidence):
+        evidence.stated_kind, evidence.timeout = "timeout", process.expired or None
         evidence.signal = evidence.signal_code = evidence.exit_code = None
     elif final not in _SILENT and status != _ACCESS_VIOLATION:
         # Where the exception was read from memory, no handler has had its say.
@@ -50,8 +52,37 @@ def complete(
             (frame.function or "").startswith("os_abort") for frame in evidence.native_stack
         )
         if not evidence.message and evidence.signal == "SIGABRT" and alone and not by_python:
-            evidence.message = lines[-1][:500] if lines else None
+            evidence.message = _last_paragraph(lines)
     return evidence
+
+
+def _add_dump(evidence: Evidence, text: str) -> None:
+    dump = last_dump(text)
+    evidence.python_stack, *main = (
+        [frame for frame in stack if not frame.file.startswith("<_crashsite")]
+        for stack in [dump.current, *(x for x in dump.threads[-1:] if x is not dump.current)]
+    )
+    evidence.other_threads = evidence.other_threads or [ThreadStack(stack) for stack in main]
+
+
+def _blame_the_hang(evidence: Evidence) -> bool:
+    """Where a timer's thread ended the process, put the main thread's stacks in its place."""
+    names = [frame.function for frame in evidence.native_stack[:4]]
+    names += [frame.function for frame in evidence.python_stack[:1]]
+    if evidence.signal or not evidence.other_threads or not any(x in _TIMERS for x in names):
+        return False
+    main = evidence.other_threads[0]
+    evidence.other_threads[0] = ThreadStack(evidence.python_stack, evidence.native_stack)
+    evidence.python_stack, evidence.native_stack = main.python_stack, main.native_stack
+    evidence.main_thread = True
+    return True
+
+
+def _last_paragraph(lines: list[str]) -> str | None:
+    """The last line, and if that is indented, those above it up to the one that they continue."""
+    last = [line[:500] for line in lines if line.strip()][-_PARAGRAPH_LINES:]
+    starts = [index for index, line in enumerate(last) if not line[0].isspace()]
+    return "\n".join(last[starts[-1] if starts else -1 :]) or None
 
 
 def _signal_name(status: int) -> str | None:

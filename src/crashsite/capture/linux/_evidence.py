@@ -12,6 +12,7 @@ from crashsite.capture.linux import _proc, _qemu
 from crashsite.capture.linux._death import Death, Thread, first_fault, is_stack_overflow
 from crashsite.capture.linux._ptrace import CPU, Fault, Registers
 from crashsite.capture.linux._unwind import Symbols, Unwinder
+from crashsite.environment import distributions
 from crashsite.model import Evidence, NativeFrame, PythonFrame, ThreadStack
 
 _PYTHON_FRAMES = 200
@@ -34,6 +35,7 @@ def warm_up() -> None:
 
 
 def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest: bool) -> Evidence:
+    death = _qemu.dying_thread(death, threads) if guest else death
     tid = death.thread.tid
     evidence = Evidence(main_thread=tid == pid, exit_code=status if status >= 0 else None)
     with closing(_proc.Memory(tid)) as memory:
@@ -45,9 +47,10 @@ def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest
         if fault:
             _describe(evidence, fault, mapped)
         starts = {tid: fault.registers if fault else death.thread.registers}
-        if not death.own:  # A hang may be a deadlock, with its other half in another thread.
-            others = [thread for thread in threads if thread.tid != tid][:_OTHER_THREADS]
-            starts |= {thread.tid: thread.registers for thread in others}
+        # The main thread shows what a dead helper worked for. A hang may be a deadlock, with its
+        # other half in any thread.
+        others = [t for t in threads if t.tid != tid and (t.tid == pid or not death.own)]
+        starts |= {thread.tid: thread.registers for thread in others[:_OTHER_THREADS]}
 
         aborted = evidence.signal == "SIGABRT"
         native_job = isolated(lambda: _native(tid, memory, mapped, starts, aborted))
@@ -59,8 +62,9 @@ def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest
         python = python_job()
         if python is None and fault is death.fault and _only_ancestors_may_read():
             python = _python(pid)  # No handler ran, so there is no dump to fall back on.
-        native, evidence.message, symbols = native_job() or ({}, None, {})
+        native, evidence.message, symbols, files = native_job() or ({}, None, {}, [])
     _symbols.update(symbols)
+    evidence.distributions = distributions(reversed(files))  # Of two with one name, the innermost.
 
     stacks = {t: ThreadStack((python or {}).get(t, []), native.get(t, [])) for t in starts}
     evidence.python_stack, evidence.native_stack = (
@@ -96,11 +100,12 @@ def _native(
     mapped: list[_proc.Region],
     starts: dict[int, Registers | None],
     aborted: bool,
-) -> tuple[dict[int, list[NativeFrame]], str | None, Symbols]:
+) -> tuple[dict[int, list[NativeFrame]], str | None, Symbols, list[str]]:
     os.environ.pop("DEBUGINFOD_URLS", None)
     unwinder = Unwinder(tid, memory, mapped, _symbols)
     stacks = {thread: unwinder.stack(start) for thread, start in starts.items() if start}
-    return stacks, unwinder.abort_message() if aborted else None, unwinder.learned
+    message = unwinder.abort_message() if aborted else None
+    return stacks, message, unwinder.learned, list(unwinder.files)
 
 
 def _python(pid: int) -> dict[int, list[PythonFrame]] | None:

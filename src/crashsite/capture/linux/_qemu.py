@@ -30,6 +30,14 @@ def tracing_options(folder: str) -> list[str]:
     return ["-d", f"{events},tid", "-D", os.path.join(folder, f"{_LOG}%d")]
 
 
+def dying_thread(host: Death, threads: list[Thread]) -> Death:
+    """The emulator ends by a signal to the whole process, which any of its threads may take."""
+    logs = _logs(host.thread.tid)
+    if f"{_LOG}{host.thread.tid}" in logs:
+        return host
+    return host._replace(thread=next((t for t in threads if f"{_LOG}{t.tid}" in logs), host.thread))
+
+
 def guest_death(pid: int, host: Death, memory: _proc.Memory) -> Death:
     """Without registers where the guest did not die of a signal."""
 
@@ -70,7 +78,13 @@ def _fault(pid: int, number: int, host: Thread, *, genuine: bool) -> Fault:
 
 def _events(tid: int) -> list[tuple[str, str, str]]:
     """A fork goes on writing to its parent's log, so the name does not tell which is open."""
-    logs = []
+    logs = _logs(tid)
+    return logs.get(f"{_LOG}{tid}") or max(logs.values(), default=[])
+
+
+def _logs(tid: int) -> dict[str, list[tuple[str, str, str]]]:
+    """By name, the events of the last death in each open log that tells of one."""
+    logs = {}
     for fd in os.listdir(f"/proc/{tid}/fd"):
         with suppress(OSError):
             name = os.path.basename(os.readlink(f"/proc/{tid}/fd/{fd}"))
@@ -80,8 +94,8 @@ def _events(tid: int) -> list[tuple[str, str, str]]:
                 ends = [i for i, event in enumerate(events) if event[0] == _EVENTS[-1]]
                 if ends:
                     start = ends[-2] + 1 if len(ends) > 1 else 0
-                    logs.append((name == f"{_LOG}{tid}", events[start : ends[-1] + 1]))
-    return max(logs)[1] if logs else []
+                    logs[name] = events[start : ends[-1] + 1]
+    return logs
 
 
 def guest_regions(mapped: list[_proc.Region]) -> list[_proc.Region]:

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_bool, c_int, c_uint64, c_void_p
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from crashsite.binaries import demangle
-from crashsite.capture.linux import _libdw, _proc
+from crashsite.capture.linux import _generated, _libdw, _proc
 from crashsite.capture.linux._libdw import dw
 from crashsite.capture.linux._ptrace import CPU, Registers
 from crashsite.model import NativeFrame
@@ -17,6 +18,7 @@ Symbols = dict[tuple[str, int, int], list[NativeFrame]]
 
 _FRAMES = 256
 _LIBC = re.compile(r"libc(?:-[\d.]+)?\.so")
+_COMPILERS = re.compile(r"(?i).*(?:llvm|jit)")
 
 
 class _Module(NamedTuple):
@@ -36,6 +38,8 @@ class Unwinder:
     ) -> None:
         self._tid, self._memory, self._mapped, self._known = tid, memory, mapped, known
         self.learned: Symbols = {}
+        self.files: dict[str, None] = {}
+        """Those of the frames so far, in their order."""
         self._registers: Registers = []
         self._find = _libdw.FindDebugInfo(_find_debug_info)
         self._finders = _libdw.table(4, dw.dwfl_linux_proc_find_elf, self._find)
@@ -96,8 +100,34 @@ class Unwinder:
             module = next((m for m in self._modules if m.start <= inside < m.end), None)
             if not self._is_code(inside):
                 break
-            frames += self._frames_at(module, pc, inside) if module else [NativeFrame(None)]
+            if module:
+                self.files[module.path] = None
+                frames += self._frames_at(module, pc, inside)
+            else:
+                frames.append(self._generated_frame(pc, inside))
         return frames
+
+    def _generated_frame(self, pc: int, inside: int) -> NativeFrame:
+        for descriptor in self._descriptors:
+            if found := _generated.function_at(self._memory, descriptor, inside):
+                return NativeFrame(None, found[0], pc - found[1], True, generated=True)
+        return NativeFrame(None, generated=True)
+
+    @cached_property
+    def _descriptors(self) -> list[int]:
+        return list(self._addresses(_COMPILERS, _generated.DESCRIPTOR))
+
+    def _addresses(self, modules: re.Pattern[str], wanted: bytes) -> Iterator[int]:
+        """Of a symbol, in each of these modules."""
+        symbol, address = _libdw.Symbol(), c_uint64()
+        for handle in (module.handle for module in self._modules if modules.match(module.name)):
+            for index in reversed(range(dw.dwfl_module_getsymtab(handle))):
+                name = dw.dwfl_module_getsym_info(
+                    handle, index, symbol, byref(address), None, None, None
+                )
+                if name and name.startswith(wanted):
+                    yield address.value
+                    break
 
     def _frames_at(self, module: _Module, pc: int, inside: int) -> list[NativeFrame]:
         age = os.stat(module.path).st_mtime_ns if os.path.exists(module.path) else 0
@@ -108,16 +138,10 @@ class Unwinder:
 
     def abort_message(self) -> str | None:
         """glibc keeps what it said before an abort, wherever standard error went."""
-        symbol, address = _libdw.Symbol(), c_uint64()
-        for handle in (module.handle for module in self._modules if _LIBC.match(module.name)):
-            for index in range(dw.dwfl_module_getsymtab(handle)):
-                name = dw.dwfl_module_getsym_info(
-                    handle, index, symbol, byref(address), None, None, None
-                )
-                if name and name.startswith(b"__abort_msg"):
-                    record = self._memory.word(address.value)
-                    text = self._memory.string(record + 4, 4096) if record else b""
-                    return text.decode(errors="replace").strip() or None
+        for address in self._addresses(_LIBC, b"__abort_msg"):
+            record = self._memory.word(address)
+            text = self._memory.string(record + 4, 4096) if record else b""
+            return text.decode(errors="replace").strip() or None
         return None
 
 

@@ -9,6 +9,7 @@ from crashsite.capture.windows._dbghelp import Symbols, write_minidump
 from crashsite.capture.windows._debuggee import Debuggee, Fault
 from crashsite.capture.windows._python import python_stacks
 from crashsite.diagnose import TERMINATE
+from crashsite.environment import distributions
 from crashsite.model import Evidence, ThreadStack
 
 _OTHER_THREADS = 32
@@ -19,8 +20,9 @@ def examine(
 ) -> Evidence:
     """Without `tid` it hangs, and the main thread stands in."""
     main = next(iter(process.threads))
-    others = [] if tid else [t for t in process.threads if t != main][:_OTHER_THREADS]
+    shown = [main] if tid else process.threads
     tid = tid or main
+    others = [thread for thread in shown if thread != tid][:_OTHER_THREADS]
     context = fault.context if fault else process.context(tid)
     record = fault.record if fault else None
     evidence = Evidence(main_thread=tid == main, exit_code=record.code if record else code)
@@ -42,6 +44,9 @@ def examine(
             ThreadStack(python.get(other, []), symbols.stack(other, process.context(other)))
             for other in others
         ]
+    names = {frame.module for frame in evidence.native_stack}
+    files = (module.path for module in process.modules.values() if module.name in names)
+    evidence.distributions = distributions(files)
     innermost = evidence.native_stack[0].function if evidence.native_stack else None
     if record and innermost not in ("RaiseException", "RtlRaiseException"):
         evidence.instruction = instruction_at(process.read(record.address, 16), "x86_64")

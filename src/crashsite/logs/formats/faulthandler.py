@@ -12,7 +12,7 @@ from crashsite.logs._quoted import is_quoted
 from crashsite.logs._sighting import Sighting, Teller
 from crashsite.logs._signals import is_windows_fault, signal_named
 from crashsite.logs._words import SIGNAL_BANNERS
-from crashsite.model import Evidence, NativeFrame, PythonFrame
+from crashsite.model import Evidence, NativeFrame, PythonFrame, ThreadStack
 
 _BANNER = re.compile(r"Fatal Python error: |Windows fatal exception: |Timeout \(\d+:\d\d:[\d.]+\)!")
 _WINDOWS = {
@@ -56,6 +56,8 @@ def read(window: Window, line: Line) -> Sighting | None:
     sighting = Sighting(Teller.PYTHON, evidence, line.start, dump.end or line.end, lead)
     # A helper thread's death belongs to the test that the main thread was running.
     sighting.test_stack = test_thread([dump.current, *dump.threads])
+    if sighting.test_stack and sighting.test_stack is not evidence.python_stack:
+        evidence.other_threads = [ThreadStack(sighting.test_stack)]
     for state in islice(window.after(line.end, line.writer), 1):
         if "Python runtime state: finaliz" in state.text:
             evidence.phase = "exit"

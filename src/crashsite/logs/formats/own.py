@@ -17,7 +17,9 @@ _HEADLINE = (
     r"|(?P<collection> in collection)| in (?P<test>.+?)"
     r"(?: \((?P<phase>collection|setup|call|teardown|exit)\))?)?(?:, (?P<count>\d{1,5}) times)?$"
 )
-_ROW = r"(cause|known|message|executing|native|python|signature|next|also in|log) {2,}(.*)"
+_ROW = (
+    r"(cause|known|message|executing|native|python|meanwhile|signature|next|also in|log) {2,}(.*)"
+)
 _SIGNATURE = r"signature +(.*?) +\[([0-9a-f]{10}), (strong|medium|weak)\]$"
 
 
@@ -105,6 +107,8 @@ def _crash(head: dict[str, Any], rows: dict[str, list[str]], signature: re.Match
 
 def _native(text: str) -> NativeFrame:
     name, *where = text.removesuffix("  (repeats)").split("  ")
+    if (where or [name]) == ["generated code"]:
+        return NativeFrame(None, name if where else None, None, bool(where), generated=True)
     if not where:
         offset = re.search(r"\+(0x[0-9a-f]+)$", name)
         return NativeFrame(name.partition("+0x")[0], None, int(offset[1], 16) if offset else None)

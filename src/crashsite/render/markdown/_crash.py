@@ -21,7 +21,7 @@ _NAMES = {
 """As people search for them, where that is not the kind itself."""
 _SEARCHED_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGKILL")
 _COMMAND = re.compile(
-    r"(.*?): ((?:[A-Z_]+=\S+ )*(?:python|crashsite|valgrind|ulimit|dmesg|pip|df|COMMAND)\b.*)"
+    r"(.*?): ([A-Z_]+=\S+ .*|(?:python|crashsite|valgrind|ulimit|dmesg|pip|df|COMMAND)\b.*)"
 )
 
 
