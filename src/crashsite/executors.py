@@ -49,7 +49,7 @@ def _connected(scheduler: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise UserError("--scheduler needs Dask: pip install 'crashsite[dask]'") from None
+        raise UserError("--scheduler needs Dask: install `distributed` beside crashsite") from None
     client: Future[Any] = Future()
 
     def connect() -> None:

@@ -13,7 +13,7 @@ from crashsite.logs import read_log
 SOURCE = Path(__file__).with_name("unseen.cpp")
 CALLS = (
     *("generated_named", "generated_nameless", "big_frame", "first_lambda", "second_lambda"),
-    *("first_check", "second_check", "paragraph", "damage_heap", "trap"),
+    *("first_check", "second_check", "paragraph", "damage_heap", "free_wild", "trap"),
 )
 
 
@@ -80,6 +80,10 @@ def test_a_fault_inside_the_allocator_is_heap_corruption(died):
     crash = died["damage_heap"]
     assert (crash["signal"], crash["kind"]) == ("SIGSEGV", "heap-corruption")
     assert not [line for line in crash["advice"] if "another version" in line]
+
+
+def test_freeing_a_wild_pointer_is_no_heap_corruption(died):
+    assert died["free_wild"]["signature"] == "segfault: libminijit!free_wild"
 
 
 def test_advice_names_the_distribution_and_does_not_blame_the_cpu_for_a_trap(died):

@@ -85,5 +85,6 @@ void damage_heap() {
     links[0] = links[1] = 16;
     blocks[0] = malloc(80000);
 }
+void free_wild() { void *volatile wild = reinterpret_cast<void *>(4096); free(wild); }
 void trap() { __builtin_trap(); }
 }

@@ -90,7 +90,7 @@ def test_a_real_run_is_new_then_known_and_its_output_counts_once(here):
     run(command=[sys.executable, "-c", "pass"])
     assert not (here / ".crashsite/store.db").exists()
     assert "is new" in run()
-    assert "is known: seen once" in run("--out=out")
+    assert "is not new: seen once" in run("--out=out")
     found = ask("groups")
     assert (coverage(found), crashes(found), found["groups"][0]["rate"]) == ((0, {}), 2, None)
     found = ask("sweep", "out")

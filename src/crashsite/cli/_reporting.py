@@ -110,7 +110,6 @@ class Request:
 
     def _page(self, target: str, found: Findings | None) -> Report:
         from crashsite.render.page import page
-        from crashsite.store._history import load
 
         for source in (self._file, self._store):
             if is_same_file(target, source):
@@ -127,7 +126,7 @@ class Request:
                 if self._group:
                     wanted = {group.id for group in store.subject(self._group, overview).groups}
                     shown = [each for each in shown if each.id in wanted]
-                text = page(shown, overview.coverage, load(store._db), self._knowledge)
+                text = page(shown, overview.coverage, store.history(), self._knowledge)
         try:
             Path(target).parent.mkdir(parents=True, exist_ok=True)
             Path(target).write_bytes(text.encode())

@@ -8,6 +8,7 @@ from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Evidence, Kind
 
 _ALLOCATOR = re.compile(r"(?:__GI_)?(?:__libc_|_int_)?(?:malloc|calloc|realloc|c?free)")
+_TAKES_POINTER = re.compile(r"(?:__GI_)?(?:__libc_)?(?:realloc|c?free)")
 
 
 def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
@@ -24,8 +25,10 @@ def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
         return "stack-overflow"
     if kind == "segfault" and evidence.signal_code not in ("SI_USER", "SI_TKILL"):
         # The allocator follows its own pointers, so it faults only on those that were damaged.
+        # In `free` or `realloc` itself, the pointer may as well be one that it was given.
         inner = takewhile(lambda frame: is_system(frame, knowledge), evidence.native_stack)
-        if any(_ALLOCATOR.fullmatch(name_of(frame) or "") for frame in inner):
+        names = [name_of(frame) or "" for frame in inner]
+        if any(_ALLOCATOR.fullmatch(n) for n in names) and not _TAKES_POINTER.fullmatch(names[0]):
             return "heap-corruption"
     if kind not in ("abort", "abnormal-exit"):
         return kind
@@ -34,7 +37,7 @@ def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
     for pattern, specific in knowledge.messages:
         if re.search(pattern, evidence.message or "", re.MULTILINE):
             return specific
-    names = [frame.function for frame in evidence.native_stack if frame.trusted and frame.function]
+    names = [*filter(None, map(name_of, evidence.native_stack))]
     for pattern, specific in knowledge.abort_functions:
         if any(re.search(pattern, name) for name in names):
             return specific

@@ -2,30 +2,21 @@
 
 from crashsite.render._console import show
 from crashsite.render._environment import comparison, environment_summary
-from crashsite.render._groups import (
-    context,
-    coverage_line,
-    factor_line,
-    next_command,
-    overview,
-    subject,
-)
+from crashsite.render._groups import overview, subject
 from crashsite.render._rank import by_harm, ranked
 from crashsite.render._record import ci_line
 from crashsite.render._safe import printable, to_json
 from crashsite.render._terminal import describe, headline, summary
+from crashsite.render._trend import coverage_line
 
 __all__ = [
     "by_harm",
     "ci_line",
     "comparison",
-    "context",
     "coverage_line",
     "describe",
     "environment_summary",
-    "factor_line",
     "headline",
-    "next_command",
     "overview",
     "printable",
     "ranked",

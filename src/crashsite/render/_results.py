@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from crashsite.model import Bisection, Reproduction, Subject, Verification
-from crashsite.render._groups import _percent, _some
+from crashsite.render._words import percent, some
 
 T = TypeVar("T")
 
@@ -36,9 +36,9 @@ def experiment_rows(subject: Subject) -> dict[str, list[str]]:
 
 
 def _reproduced(found: Reproduction) -> list[str]:
-    lines = [f"{found.crashed:,} of {_some(found.runs, 'run')} crashed"]
+    lines = [f"{found.crashed:,} of {some(found.runs, 'run')} crashed"]
     if found.interval:
-        lines[0] += f" (95% interval {' to '.join(map(_percent, found.interval))})"
+        lines[0] += f" (95% interval {' to '.join(map(percent, found.interval))})"
     if seen := found.confirmed:
         lines.append(f"with the reproducer, {seen.crashed:,} of {seen.runs:,}")
     lines += [
@@ -68,4 +68,4 @@ def _bisected(found: Bisection) -> list[str]:
 def _effort(runs: int, confidence: float | None) -> str:
     # Rounded down, so that it never claims more than the runs showed.
     sure = f", confidence {int(confidence * 1000 + 1e-6) / 10:g}%" if confidence else ""
-    return _some(runs, "run") + sure
+    return some(runs, "run") + sure

@@ -6,7 +6,8 @@ from click import style
 
 from crashsite.model import Amplifier, Bisection, Crash, Difference, Reproduction, Verification
 from crashsite.render._safe import printable
-from crashsite.render._terminal import _row, describe, headline
+from crashsite.render._terminal import describe, headline
+from crashsite.render._words import row
 
 _SHOWN = 12
 
@@ -23,7 +24,7 @@ def reproduction(result: Reproduction) -> str:
     tests = [test + "  (imported only)" * (test in result.imports) for test in result.tests]
     seen = result.confirmed
     rows = {
-        "tests": _few(tests) + ["(not shown to be the fewest)"] * (result.minimal is False),
+        "tests": _abridged(tests) + ["(not shown to be the fewest)"] * (result.minimal is False),
         "only with": [f"{name} = {', '.join(x)}" for name, x in result.parameters.items()],
         "confirmed": [f"{seen.crashed} of {seen.runs} runs of the command below"] if seen else [],
         "amplifiers": [line for each in result.amplifiers for line in _amplifier(each)],
@@ -55,12 +56,14 @@ def bisection(result: Bisection) -> str:
     if result.first_bad:
         title = f"First bad: {named(result.first_bad)}  ({runs})"
     rows = {
-        "candidates": [] if result.first_bad else _few(list(map(named, result.candidates))),
+        "candidates": [] if result.first_bad else _abridged(list(map(named, result.candidates))),
         "last good": [result.last_good] if result.last_good else [],
         "crash rate": [f"about {result.rate:.0%}"] if result.rate else [],
         "good end": [f"fails without crashing: {result.good_error}"] if result.good_error else [],
-        "skipped": _few([f"{_short(each.candidate)}: {each.reason}" for each in result.skipped]),
-        "changes": _few([_change(each) for each in result.differences], 40),
+        "skipped": _abridged(
+            [f"{_short(each.candidate)}: {each.reason}" for each in result.skipped]
+        ),
+        "changes": _abridged([_change(each) for each in result.differences], 40),
     }
     return _page(title, rows, result.crash, result.notes)
 
@@ -84,7 +87,7 @@ def _short(name: str) -> str:
     return name[:10] if re.fullmatch(r"[0-9a-f]{40,}", name) else name
 
 
-def _few(lines: list[str], most: int = _SHOWN) -> list[str]:
+def _abridged(lines: list[str], most: int = _SHOWN) -> list[str]:
     more = len(lines) - most
     return (
         [*lines[: most - 1], f"... {more} more; --json has all", lines[-1]] if more > 1 else lines
@@ -99,7 +102,7 @@ def _page(
     last: str | None = None,
 ) -> str:
     head = [style(printable(title), bold=True)]
-    head += [_row(label, lines) for label, lines in rows.items() if lines]
+    head += [row(label, lines) for label, lines in rows.items() if lines]
     blocks = ["\n".join(head), f"{headline(crash)}\n{describe(crash)}" if crash else None]
     blocks += ["\n".join(map(printable, notes)), last]
     return "\n\n".join(filter(None, blocks))

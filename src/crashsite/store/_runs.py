@@ -23,7 +23,7 @@ def run_key(crashes: Sequence[Crash]) -> str:
 
 
 def remember_run(findings: Findings, knowledge: Knowledge) -> list[str]:
-    """Record a run's crashes, and return notes on which are known. It never raises."""
+    """Record a run's crashes, and return notes on which are new. It never raises."""
     now, notes = int(time.time()), []
     try:
         key = run_key(findings.crashes)
@@ -34,7 +34,7 @@ def remember_run(findings: Findings, knowledge: Knowledge) -> list[str]:
                     times = "once" if count == 1 else f"{count} times"
                     since = time.strftime("%Y-%m-%d", time.gmtime(first))
                     notes.append(
-                        f"{crash.group} is known: seen {times} since {since}. "
+                        f"{crash.group} is not new: seen {times} since {since}. "
                         f"See: crashsite show {group}"
                     )
                 else:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -25,6 +26,9 @@ from crashsite.model import (
 )
 from crashsite.store._database import connect, default_path, transaction
 from crashsite.store._writer import Writer, diagnosis
+
+if TYPE_CHECKING:
+    from crashsite.analysis.history import History
 
 _EVIDENCE = (
     "SELECT crashes.id, evidence.data, environments.data FROM crashes "
@@ -136,16 +140,20 @@ class Store:
         reasons = dict(self._db.execute(query))
         return Coverage(jobs, jobs - sum(reasons.values()), sum(reasons.values()), reasons)
 
+    def history(self) -> "History":
+        from crashsite.store._history import load
+
+        return load(self._db)
+
     def overview(self) -> Overview:
         """Every group and family."""
         from crashsite.analysis.groups import analyse
-        from crashsite.store._history import load
 
         with suppress(sqlite3.OperationalError):  # A read-only store keeps its old diagnoses.
             self._diagnose_again()
         with transaction(self._db, "DEFERRED"):
             urls = {name: url for name, (_, url) in self.dependencies().items() if url}
-            groups, families = analyse(history := load(self._db), urls)
+            groups, families = analyse(history := self.history(), urls)
             issue = self._knowledge.issue
             listed = {hit.group: hit.python_key for hit in history.hits if issue(hit.python_key)}
             for group in groups:

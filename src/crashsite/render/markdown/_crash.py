@@ -7,7 +7,7 @@ from crashsite.diagnose import Knowledge, gist, is_python_noise
 from crashsite.model import Crash, Environment
 from crashsite.render._environment import environment_rows
 from crashsite.render._safe import requoted
-from crashsite.render._terminal import _folded, _native, _python, _telling
+from crashsite.render._stacks import native_line, python_line, telling, without_repeats
 from crashsite.render.markdown._pen import Pen, bullets, folded, joined
 
 _FRAMES, _MESSAGE_LINES, _THREADS = 8, 8, 4
@@ -79,8 +79,10 @@ def frames(pen: Pen, crash: Crash, knowledge: Knowledge) -> str:
     """Those that matter."""
     python = [frame for frame in crash.python_stack if not is_python_noise(frame, knowledge)]
     stacks = {
-        "Native": _folded([_native(frame) for frame in _telling(crash.native_stack, knowledge)]),
-        "Python": _folded([_python(frame) for frame in python]),
+        "Native": without_repeats(
+            [native_line(frame) for frame in telling(crash.native_stack, knowledge)]
+        ),
+        "Python": without_repeats([python_line(frame) for frame in python]),
     }
     return joined(
         *(
@@ -92,14 +94,14 @@ def frames(pen: Pen, crash: Crash, knowledge: Knowledge) -> str:
 
 
 def whole_stacks(pen: Pen, crash: Crash) -> str:
-    stacks = [("Whole native stack", [*map(_native, crash.native_stack)])]
-    stacks.append(("Whole Python stack", [*map(_python, crash.python_stack)]))
+    stacks = [("Whole native stack", [*map(native_line, crash.native_stack)])]
+    stacks.append(("Whole Python stack", [*map(python_line, crash.python_stack)]))
     for thread in crash.other_threads[: min(_THREADS, pen.rows // 20)]:
-        lines = [*map(_native, thread.native_stack), *map(_python, thread.python_stack)]
+        lines = [*map(native_line, thread.native_stack), *map(python_line, thread.python_stack)]
         stacks.append(("Another thread", lines))
     return joined(
         *(
-            folded(f"{name} ({len(lines)} frames)", pen.block(_folded(lines)))
+            folded(f"{name} ({len(lines)} frames)", pen.block(without_repeats(lines)))
             for name, lines in stacks
         ),
         folded("Last output", pen.block((crash.output or "").splitlines()[-pen.rows :])),

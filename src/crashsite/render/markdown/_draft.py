@@ -7,9 +7,9 @@ from msgspec import structs
 from crashsite.diagnose import BUILT_IN, Knowledge, group_id
 from crashsite.model import Case, Environment, Report
 from crashsite.redact import Redactor
-from crashsite.render._groups import next_command
 from crashsite.render._record import ci_line
 from crashsite.render._safe import printable
+from crashsite.render._trend import next_command
 from crashsite.render.markdown import _crash, _history
 from crashsite.render.markdown._pen import Pen, fenced, fitted, folded, joined, section
 

@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Sequence
 
 from crashsite.model import Case, Likeness, Subject
-from crashsite.render._groups import _minute, _some, _trend, context, coverage_line
 from crashsite.render._results import experiment_rows, reproduction
 from crashsite.render._safe import LINKED_ROWS
+from crashsite.render._trend import context, coverage_line, trend_rows
+from crashsite.render._words import minute, some
 from crashsite.render.markdown._pen import Pen, bullets, folded, joined
 
 _OPEN_ROWS = 10
@@ -33,16 +34,16 @@ def trend(pen: Pen, history: Subject | None) -> str:
     """The rate, the factors, and when it began."""
     if history is None:
         return ""
-    blocks = [_rows(pen, _trend(history.trend, False))]
+    blocks = [_rows(pen, trend_rows(history.trend, False))]
     if family := history.family:
-        whole = f"{_some(family.count, 'crash', 'es')} in {len(family.groups)} groups"
+        whole = f"{some(family.count, 'crash', 'es')} in {len(family.groups)} groups"
         blocks.append(f"These may be one bug ({pen.code(family.id)}, {whole}):")
         blocks.append(bullets(map(pen.prose, pen.few(family.reasons, 5))))
         if family.id == history.id:
             rows = [(pen.code(g.id), str(g.count), pen.code(g.signature)) for g in history.groups]
             blocks.append(pen.table(("Group", "Crashes", "Signature"), rows[: pen.rows]))
         elif family.rate:
-            blocks += ["Taken together:", _rows(pen, _trend(family, False))]
+            blocks += ["Taken together:", _rows(pen, trend_rows(family, False))]
     if history.coverage.jobs:
         blocks.append(f"Coverage: {pen.prose(coverage_line(history.coverage))}")
     return joined(*blocks)
@@ -67,7 +68,7 @@ def occurrences(pen: Pen, case: Case) -> str:
         count = len(every)
         rows = [
             (
-                _minute(each.time),
+                minute(each.time),
                 pen.code(context(each.job)),
                 pen.code((each.job.commit or "")[:7]),
                 pen.code(each.job.name) + f" attempt {each.job.attempt}" * (each.job.attempt > 1),

@@ -3,8 +3,8 @@
 from crashsite.diagnose import BUILT_IN, Knowledge
 from crashsite.model import Findings
 from crashsite.redact import Redactor
-from crashsite.render._groups import _some
 from crashsite.render._rank import by_harm
+from crashsite.render._words import some
 from crashsite.render.markdown import _crash
 from crashsite.render.markdown._pen import Pen, bullets, fitted, folded, joined
 
@@ -37,7 +37,7 @@ def job_summary(findings: Findings, limit: int, knowledge: Knowledge = BUILT_IN)
                 folded(f"All {len(tests):,} tests", pen.block(tests) * (len(tests) > 1)),
             ]
         return joined(
-            f"## crashsite: {_some(len(findings.crashes), 'crash', 'es')}",
+            f"## crashsite: {some(len(findings.crashes), 'crash', 'es')}",
             pen.table(("Times", "Crash", "First in", "Issue"), rows) * (len(findings.crashes) > 1),
             f"And {len(groups) - len(rows):,} more groups." * (len(groups) > len(rows)),
             bullets(pen.prose(redactor.text(note)) for note in pen.few(findings.notes, 10)),

@@ -21,11 +21,12 @@ from crashsite.model import (
 )
 from crashsite.redact import Redactor
 from crashsite.render._environment import environment_rows
-from crashsite.render._groups import _minute, _trend, context, next_command
 from crashsite.render._rank import jobs_hit
 from crashsite.render._results import experiment_rows, reproduction
 from crashsite.render._safe import LINKED_ROWS, is_link, printable, requoted
-from crashsite.render._terminal import _native, _python, _telling
+from crashsite.render._stacks import native_line, python_line, telling
+from crashsite.render._trend import context, next_command, trend_rows
+from crashsite.render._words import minute
 from crashsite.render.page._census import Census, axes_of, label
 
 _LONGEST = 4000
@@ -74,14 +75,14 @@ class Contents:
         return printable(requoted(self._redactor.text(line)))
 
     def _family(self, family: Family) -> dict[str, object]:
-        rows = {"why": family.reasons[:10]} | _trend(family, False)
+        rows = {"why": family.reasons[:10]} | trend_rows(family, False)
         return {"groups": family.groups, "count": family.count, "rows": self._rows(rows)}
 
     def _group(self, subject: Subject) -> dict[str, object]:
         crash, trend, text = subject.crash, subject.trend, self._text
         factors = [*trend.factors, *(subject.family.factors if subject.family else ())]
         repro, instruction = reproduction(subject), crash.instruction
-        rows = _trend(trend, False) | experiment_rows(subject)
+        rows = trend_rows(trend, False) | experiment_rows(subject)
         if instruction and crash.kind == "illegal-instruction":
             needs = f" (needs {', '.join(instruction.requires)})" * bool(instruction.requires)
             rows = {"instruction": [instruction.text + needs]} | rows
@@ -118,7 +119,7 @@ class Contents:
             "environment": self._environment(subject.environment),
             "occurrences": [
                 (
-                    _minute(each.time),
+                    minute(each.time),
                     text(context(each.job)),
                     text(each.job.commit),
                     text(each.job.name) + f" (attempt {each.job.attempt})" * (each.job.attempt > 1),
@@ -133,10 +134,10 @@ class Contents:
     def _stacks(self, crash: Crash) -> dict[str, object]:
         """Each is a list of runs: whether its frames matter, and their numbers."""
         knowledge = self._knowledge
-        telling = set(_telling(crash.native_stack, knowledge)[:_OPEN_FRAMES])
+        opened = set(telling(crash.native_stack, knowledge)[:_OPEN_FRAMES])
         own = [f for f in crash.python_stack if not is_python_noise(f, knowledge)]
         return {
-            "native": self._runs(crash.native_stack, telling),
+            "native": self._runs(crash.native_stack, opened),
             "python": self._runs(crash.python_stack, set(own[:_OPEN_FRAMES])),
         }
 
@@ -152,7 +153,7 @@ class Contents:
 
     def _new_frame(self, frame: NativeFrame | PythonFrame) -> int:
         frame = self._redactor.record(frame)
-        line = _native(frame) if isinstance(frame, NativeFrame) else _python(frame)
+        line = native_line(frame) if isinstance(frame, NativeFrame) else python_line(frame)
         self._frames.append(printable(line[:_LONGEST]).split("  ", 1))
         return len(self._frames) - 1
 

@@ -1,0 +1,108 @@
+"""What a history of crashes adds up to, in lines that every format shows."""
+
+import shlex
+from collections.abc import Iterator
+
+from crashsite.model import Coverage, Factor, Job, Point, Subject, Trend
+from crashsite.render._safe import printable
+from crashsite.render._words import few, minute, percent, some
+
+
+def coverage_line(coverage: Coverage) -> str:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in coverage.reasons.items())
+    line = (
+        f"{some(coverage.jobs, 'job')}: {coverage.scanned:,} scanned, {coverage.missing:,} missing"
+    )
+    return printable(f"{line} ({reasons}). A missing log is not a pass." if reasons else f"{line}.")
+
+
+def context(job: Job) -> str:
+    """Why a job ran, as in `#2947` or `scheduled on main`."""
+    if job.pull_request:
+        return f"#{job.pull_request}"
+    event = "scheduled" if job.event == "schedule" else job.event
+    return " on ".join(filter(None, (event, job.branch)))
+
+
+def next_command(found: Subject) -> str:
+    """A search for the commit where there is a window, and else for a reproducer."""
+    trend = found.trend
+    path, _, name = (test := next(iter(trend.tests), "")).partition("::")
+    if path.endswith(".py") and not test.startswith("-"):
+        tests = [test]
+    else:
+        tests = [f"-k={(name or path).partition('[')[0].rpartition('::')[2]}"] if test else []
+    words, command = ["repro"], ["pytest", *tests]
+    if not test and (local := [o.job.command for o in found.occurrences if o.job.command]):
+        command = local[-1]
+    if trend.regression and trend.last_good and trend.first_bad:
+        good, bad = trend.last_good.commit, trend.first_bad.commit
+        moved = [window for window in trend.regression.dependencies if window.good != window.bad]
+        if good and bad and good != bad:
+            words = ["bisect", "--good", good, "--bad", bad]
+        elif moved:
+            words = [
+                "bisect",
+                "--repo",
+                moved[0].name,
+                "--good",
+                moved[0].good,
+                "--bad",
+                moved[0].bad,
+            ]
+    return shlex.join(["crashsite", *words, "--match", found.id, "--", *command])
+
+
+def factor_line(factor: Factor) -> str:
+    """It never says that a factor is needed: only how rare the crash is without it."""
+    return (
+        f"{factor.name} {factor.value}: {factor.crashed:,} of {factor.jobs:,} jobs crashed; "
+        f"without it {factor.crashed_without:,} of {factor.jobs_without:,}, "
+        f"so up to {percent(factor.bound_without)} may (p = {max(factor.p, 1e-300):.1g})"
+    )
+
+
+def trend_rows(trend: Trend, verbose: bool) -> dict[str, list[str]]:
+    tests = [f"{test} ({count})" for test, count in trend.tests.items()]
+    rows = {"tests": tests if verbose else few(tests)}
+    if trend.first_seen:
+        times = dict.fromkeys(map(minute, (trend.first_seen, trend.last_seen)))
+        rows["seen"] = [" to ".join(times) + " UTC"]
+    if rate := trend.rate:
+        interval = f"95% interval {percent(rate.low)} to {percent(rate.high)}"
+        jobs = f"{rate.crashed:,} of {rate.jobs:,} {trend.compared_with}"
+        rows["rate"] = [f"{percent(rate.value)} ({interval}): {jobs}"]
+        rows["factors"] = list(_factors(trend.factors)) or ["none that the data support"]
+    if (regression := trend.regression) and trend.last_good and trend.first_bad:
+        rows["last good"] = [_point(trend.last_good)]
+        if (clean := regression.latest_clean).commit != trend.last_good.commit:
+            rows["last good"].append(f"clean up to {(clean.commit or '')[:10]}, perhaps by luck")
+        since = f"then {regression.rate.crashed:,} of {regression.rate.jobs:,} jobs"
+        rows["first bad"] = [_point(trend.first_bad), f"{since} on {regression.branch} crashed"]
+        rows["window"] = [*filter(None, [regression.compare_url])] + [
+            f"{window.name} stayed at {window.good}"
+            if window.good == window.bad
+            else f"{window.name} {window.good}..{window.bad}  {window.url or ''}".rstrip()
+            for window in regression.dependencies
+        ]
+        rows["symptom"] = [
+            f"{'changed to' if at else 'began as'} {symptom.signature} at {_point(symptom.first)}"
+            for at, symptom in enumerate(regression.symptoms)
+        ]
+    return rows
+
+
+def _factors(factors: list[Factor]) -> Iterator[str]:
+    told: set[str] = set()
+    for factor in factors:
+        if f"{factor.name} {factor.value}" not in told:
+            yield factor_line(factor)
+            if factor.confounded_with:
+                yield f"  cannot be told apart from {'; '.join(factor.confounded_with)}"
+                yield f"  to separate them, run {factor.separate_by}"
+            told.update(factor.confounded_with)
+
+
+def _point(point: Point) -> str:
+    pins = "".join(f", {name} {commit[:10]}" for name, commit in point.dependencies.items())
+    return f"{(point.commit or '')[:10]}{pins}  {minute(point.time)}  {point.url or ''}".rstrip()
