@@ -26,7 +26,7 @@ _CERTAIN = 0.45
 """The prior chance that a crash shows in every run."""
 _SHAPE = 3.5, 3.2
 """Of the beta prior on the other rates."""
-_CAUTION = np.minimum(14, (0.5 / _RATES) ** 2)
+_CAUTION = np.minimum(12, (0.5 / _RATES) ** 1.85)
 """A posterior is right on average over all rates, but errs more at low ones, where a few lucky
 crashes mislead it. So a rival explanation counts for more, the lower the rate that it needs."""
 _GOOD_END_CAUTION = 4
