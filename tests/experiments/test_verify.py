@@ -139,3 +139,20 @@ def test_a_crash_is_known_again_in_another_build():
     assert not same(crash(None, 0x100), crash(None, 0x180))
     assert same(crash("__pyx_pw_3ext_8cdist"), crash("__pyx_pw_3ext_10cdist"), rebuilt=True)
     assert not same(crash("parse"), crash("write"), rebuilt=True)
+
+
+def test_a_victim_without_its_polluter_proves_nothing(project):
+    project.write(
+        "test_a.py",
+        """
+        import faults
+        spoilt = []
+        def test_spoil(): spoilt.append(1)
+        def test_a():
+            if spoilt: faults.write_null()
+        """,
+    )
+    advice = project.ask("repro", "--", *project.tests)["crash"]["advice"]
+    assert advice[0].endswith(f"pytest test_a.py::test_spoil {TEST}")
+    found = project.ask("verify", "--", *project.tests, TEST, status=2)
+    assert found["fixed"] is None and "needs test_a.py::test_spoil" in found["reason"]

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from crashsite.diagnose._cause import explain
+from crashsite.diagnose._cause import advice_for, explain
 from crashsite.diagnose._frames import (
     TERMINATE,
     Blame,
@@ -33,6 +33,7 @@ __all__ = [
     "Blame",
     "Knowledge",
     "KnownCause",
+    "advice_for",
     "blame",
     "classify",
     "deciding_parameter",

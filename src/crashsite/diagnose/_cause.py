@@ -39,6 +39,9 @@ _WHAT: dict[Kind, str] = {
     "exception": "The failure hides an exception of another thread or process, raised",
 }
 
+_NODE = re.compile(r"(?s)(?![-@]).*\.py")
+"""An id that pytest can be given: it takes - and @ as options."""
+_ALONE = "Run it alone: "
 _DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
 _ADVICE: dict[Kind, tuple[str, ...]] = {
     "segfault": (_DEBUG_HEAP,),
@@ -80,6 +83,15 @@ def explain(
     elif evidence.log and not (where or evidence.instruction or kind in ("killed", "timeout")):
         cause += "; the log holds no stack"
     return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule, environment)
+
+
+def advice_for(advice: list[str], tests: list[str]) -> list[str]:
+    """The advice for a crash that has been found to need all these tests."""
+    alone = next((line for line in advice if line.startswith(_ALONE)), None)
+    if alone is None or len(tests) < 2 or not all(map(_NODE.match, tests)):
+        return advice
+    old, new = alone.removeprefix(_ALONE), f"python -m pytest {shlex.join(tests)}"
+    return [line.replace(old, new) for line in advice if line != alone]
 
 
 def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
@@ -152,9 +164,7 @@ def _describe(frame: NativeFrame) -> str:
 def _advice(
     evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
 ) -> list[str]:
-    is_node = re.match(
-        r"(?s)(?![-@]).*\.py", evidence.test or ""
-    )  # pytest takes - and @ as options.
+    is_node = _NODE.match(evidence.test or "")
     rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else ""
     rerun = rerun or evidence.command or "COMMAND"
     file, _, name = (evidence.test or "").partition("::")
@@ -166,7 +176,7 @@ def _advice(
     if rule and not known:
         advice.insert(0, f"Possible, but not shown: {rule.cause}.")
     if is_node:
-        advice.append("Run it alone: {rerun}")
+        advice.append(_ALONE + "{rerun}")
     trap = kind == "illegal-instruction" and is_trap(evidence)
     if kind == "illegal-instruction" and not trap:
         advice += older_cpu_checks(evidence, blamed, environment)

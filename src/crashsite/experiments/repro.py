@@ -9,6 +9,7 @@ from crashsite.analysis.exact import rate
 from crashsite.analysis.likeness import MEMORY_KINDS
 from crashsite.analysis.shrink import runs_needed
 from crashsite.config import load_knowledge
+from crashsite.diagnose import advice_for
 from crashsite.errors import UserError
 from crashsite.experiments._amplifiers import amplify, under_valgrind
 from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
@@ -46,6 +47,7 @@ def repro(
         if not options.store:
             findings = replace(search.first[0].findings, crashes=[result.crash])
             remember_run(findings, load_knowledge())
+        result.crash = replace(result.crash, advice=advice_for(result.crash.advice, result.tests))
         save(options, search.group or result.crash.group, "repro", result)
     return result
 

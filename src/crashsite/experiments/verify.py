@@ -10,8 +10,8 @@ from crashsite.errors import UserError
 from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
 from crashsite.experiments._outcome import Outcome
 from crashsite.experiments._records import choose_target, existing_store, save
-from crashsite.experiments._target import Target, among
-from crashsite.model import Environment, Subject, Verification
+from crashsite.experiments._target import Target, Verdict, among
+from crashsite.model import Environment, Reproduction, Subject, Verification
 from crashsite.redact import Redactor
 
 _UNKNOWN_RATE = 0.1
@@ -44,6 +44,7 @@ class _Check:
         self._void = self._other = ""
         self._voids = 0
         self._skipped: list[str] = []
+        self._needed: list[str] = []
         self.spent = False
 
     def run(self, bench: Bench, runs: int | None) -> None:
@@ -74,8 +75,12 @@ class _Check:
         result.group = subject.id
         self._target.expect(subject)
         result.differences = obstacles(subject, self._here)
+        repro = subject.result("repro", Reproduction)
+        same_command = repro and repro.command == Redactor().command(self._options.command)
+        if repro and repro.minimal and not same_command:
+            self._needed = [test for test in repro.tests if test not in subject.trend.tests]
         if result.rate is None:
-            result.rate, source = _recorded_rate(subject, self._options.command)
+            result.rate, source = _recorded_rate(subject, repro, alone=bool(same_command))
             if result.rate:
                 result.notes.append(f"The rate is the low end of the 95% interval of {source}.")
 
@@ -86,6 +91,8 @@ class _Check:
             # What is asked about may be gone, but "fixed" would mislead.
             verdict = Target("crash").judge(outcome)
             result.notes.append("This is another crash than the one that --match names.")
+        elif verdict.state in ("clean", "other") and (absent := _absent(self._needed, outcome)):
+            verdict = Verdict("void", f"repro found that it needs {absent}, which never ran")
         if verdict.state == "crash":
             result.runs += 1
             if result.fixed is None:
@@ -166,14 +173,22 @@ def _function(test: str) -> str:
     return test.partition("[")[0].rpartition("::")[2]
 
 
-def _recorded_rate(subject: Subject, command: list[str]) -> tuple[float | None, str]:
+def _absent(needed: list[str], outcome: Outcome) -> str | None:
+    """The first of these tests and test files that the run left out."""
+    seen = [result.node for result in outcome.results if result.outcome != "skipped"]
+    seen += [file for session in outcome.sessions.values() for file in session.files.values()]
+    return next((test for test in needed if not any(among(x, [test]) for x in seen)), None)
+
+
+def _recorded_rate(
+    subject: Subject, repro: Reproduction | None, *, alone: bool
+) -> tuple[float | None, str]:
+    """`alone`: repro measured this very command, so the swept jobs add nothing."""
     rates = []
-    measured = subject.experiments.get("repro", {})
-    if isinstance(interval := measured.get("interval"), list) and interval[0]:
-        source = f"repro's {measured['crashed']} crashes in {measured['runs']} runs"
-        if measured.get("command") == Redactor().command(command):
-            return interval[0], source
-        rates.append((interval[0], source))
+    if repro and repro.interval and (low := repro.interval[0]):
+        rates.append((low, f"repro's {repro.crashed} crashes in {repro.runs} runs"))
+        if alone:
+            return rates[0]
     if (jobs := subject.trend.rate) and jobs.low:
         rates.append((jobs.low, f"the store's {jobs.crashed} crashes in {jobs.jobs} jobs"))
     return min(rates) if rates else (None, "")

@@ -1,9 +1,14 @@
 """CI jobs, and what their crashes add up to."""
 
-from msgspec import Struct
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import Struct, ValidationError, convert
 
 from crashsite.model._crash import Crash, Kind, Strength
 from crashsite.model._environment import Environment
+
+T = TypeVar("T")
 
 CUT_SHORT = "cut short"
 """Why a job is missing whose log was read as far as it goes."""
@@ -198,3 +203,10 @@ class Subject(Struct, kw_only=True):
     def trend(self) -> Trend:
         """Of what was asked for. Its `rate` holds the counts of crashed and all jobs."""
         return self.family if self.family and self.family.id == self.id else self.groups[0]
+
+    def result(self, name: str, shape: type[T]) -> T | None:
+        """One of `experiments`, without its crash."""
+        if found := self.experiments.get(name):
+            with suppress(ValidationError):
+                return convert(found | {"crash": None}, shape)
+        return None

@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Sequence
 
 from click import style
+from msgspec.structs import replace
 
 from crashsite.diagnose import BUILT_IN, Knowledge
 from crashsite.model import Overview, Subject, Trend
-from crashsite.render._results import experiment_rows
+from crashsite.render._results import advice, experiment_rows
 from crashsite.render._safe import printable
 from crashsite.render._terminal import describe
 from crashsite.render._trend import context, coverage_line, next_command, trend_rows
@@ -73,7 +74,8 @@ def subject(
         )
         for each in shown
     ]
-    stack = describe(found.crash, verbose=verbose, knowledge=knowledge)
+    crash = replace(found.crash, advice=advice(found.crash, found))
+    stack = describe(crash, verbose=verbose, knowledge=knowledge)
     earlier = len(found.occurrences) - len(shown)
     return "\n\n".join(
         [

@@ -1,34 +1,26 @@
 """What the experiments that are kept in the store found, in a few lines each."""
 
-from contextlib import suppress
-from typing import TypeVar
-
-import msgspec
-
-from crashsite.model import Bisection, Reproduction, Subject, Verification
-from crashsite.render._words import percent, some
-
-T = TypeVar("T")
-
-
-def _result(subject: Subject | None, name: str, shape: type[T]) -> T | None:
-    if subject and (found := subject.experiments.get(name)):
-        with suppress(msgspec.ValidationError):
-            return msgspec.convert(found | {"crash": None}, shape)
-    return None
+from crashsite.diagnose import advice_for
+from crashsite.model import Bisection, Crash, Reproduction, Subject, Verification
+from crashsite.render._words import at_least, percent, some
 
 
 def reproduction(subject: Subject | None) -> Reproduction | None:
-    return _result(subject, "repro", Reproduction)
+    return subject.result("repro", Reproduction) if subject else None
+
+
+def advice(crash: Crash, subject: Subject | None) -> list[str]:
+    repro = reproduction(subject)
+    return advice_for(crash.advice, repro.tests if repro else [])
 
 
 def experiment_rows(subject: Subject) -> dict[str, list[str]]:
     rows = {}
     if repro := reproduction(subject):
         rows["repro"] = _reproduced(repro)
-    if bisect := _result(subject, "bisect", Bisection):
+    if bisect := subject.result("bisect", Bisection):
         rows["bisect"] = _bisected(bisect)
-    if verify := _result(subject, "verify", Verification):
+    if verify := subject.result("verify", Verification):
         word = {True: "fixed", False: "not fixed", None: "inconclusive"}[verify.fixed]
         effort = _effort(verify.runs, verify.confidence if verify.fixed else None)
         rows["verify"] = [f"{word} ({effort})" + f": {verify.reason}" * bool(verify.reason)]
@@ -66,6 +58,4 @@ def _bisected(found: Bisection) -> list[str]:
 
 
 def _effort(runs: int, confidence: float | None) -> str:
-    # Rounded down, so that it never claims more than the runs showed.
-    sure = f", confidence {int(confidence * 1000 + 1e-6) / 10:g}%" if confidence else ""
-    return some(runs, "run") + sure
+    return some(runs, "run") + (f", confidence {at_least(confidence)}" if confidence else "")

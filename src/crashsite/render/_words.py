@@ -26,3 +26,8 @@ def minute(time: str | None) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def at_least(confidence: float) -> str:
+    """Rounded down, so that it never claims more than the runs showed."""
+    return f"{int(confidence * 1000 + 1e-6) / 10:g}%"

@@ -7,7 +7,7 @@ from click import style
 from crashsite.model import Amplifier, Bisection, Crash, Difference, Reproduction, Verification
 from crashsite.render._safe import printable
 from crashsite.render._terminal import describe, headline
-from crashsite.render._words import row
+from crashsite.render._words import at_least, row
 
 _SHOWN = 12
 
@@ -51,7 +51,7 @@ def bisection(result: Bisection) -> str:
     def named(name: str) -> str:
         return f"{name}  {result.titles.get(name, '')}".strip()
 
-    runs = f"{result.confidence or 0:.1%} confidence, {result.runs} runs"
+    runs = f"{at_least(result.confidence or 0)} confidence, {result.runs} runs"
     title = f"The first bad one is among {len(result.candidates)} candidates ({runs})."
     if result.first_bad:
         title = f"First bad: {named(result.first_bad)}  ({runs})"

@@ -8,6 +8,7 @@ from crashsite.diagnose import BUILT_IN, Knowledge, group_id
 from crashsite.model import Case, Environment, Report
 from crashsite.redact import Redactor
 from crashsite.render._record import ci_line
+from crashsite.render._results import advice
 from crashsite.render._safe import printable
 from crashsite.render._trend import next_command
 from crashsite.render.markdown import _crash, _history
@@ -76,7 +77,7 @@ def _search_words(case: Case) -> list[str]:
 def _draft(pen: Pen, case: Case, knowledge: Knowledge) -> str:
     crash, history = case.crash, case.history
     similar = [each for each in case.duplicates if each.verdict != "different"]
-    steps = list(crash.advice)
+    steps = [*advice(crash, history)]
     if history and not history.experiments.keys() & {"repro", "bisect"}:
         steps.append(f"Narrow it down: {next_command(history)}")
     words = " ".join(map(pen.code, _search_words(case)))

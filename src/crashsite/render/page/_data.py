@@ -22,7 +22,7 @@ from crashsite.model import (
 from crashsite.redact import Redactor
 from crashsite.render._environment import environment_rows
 from crashsite.render._rank import jobs_hit
-from crashsite.render._results import experiment_rows, reproduction
+from crashsite.render._results import advice, experiment_rows, reproduction
 from crashsite.render._safe import LINKED_ROWS, is_link, printable, requoted
 from crashsite.render._stacks import native_line, python_line, telling
 from crashsite.render._trend import context, next_command, trend_rows
@@ -107,7 +107,7 @@ class Contents:
             "child": crash.role == "child",
             "cause": text(crash.cause),
             "message": self._lines(crash.message),
-            "advice": [text(line) for line in crash.advice],
+            "advice": [text(line) for line in advice(crash, subject)],
             "commands": [self._command(line) for line in commands if line],
             "count": trend.count,
             "jobs": jobs_hit(subject),
