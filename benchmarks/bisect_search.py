@@ -83,17 +83,24 @@ def count_builds(count):
         print(f"{name}: {told(runs, builds, right)}, {builds.mean():.1f} builds, time {total:.0f}")
 
 
+def commits(folder, count, first_bad):
+    """A repository whose job.py aborts from one commit on."""
+    stream = "".join(
+        f"commit refs/heads/main\ncommitter B <b@example.org> {n} +0000\ndata 0\n"
+        f"M 644 inline job.py\ndata <<END\nimport os\nif {n} >= {first_bad}: os.abort()\nEND\n"
+        for n in range(count + 1)
+    )
+    line = "git init -q -b main && git fast-import --quiet && git checkout -q main"
+    subprocess.run(line, shell=True, cwd=folder, input=stream, text=True, check=True)
+
+
 def time_commands(count):
     """A crash in every run, in a program that takes no time: all that is timed is the tools."""
     with tempfile.TemporaryDirectory() as folder:
-        stream = "".join(
-            f"commit refs/heads/main\ncommitter B <b@example.org> {n} +0000\ndata 0\n"
-            f"M 644 inline job.py\ndata <<END\nimport os\nif {n} >= 100: os.abort()\nEND\n"
-            for n in range(257)
-        )
+        commits(folder, 256, 100)
         environ = {**os.environ, "PYTHONPATH": str(PEERS)}
 
-        def run(*words, **options):
+        def run(*words):
             return subprocess.run(
                 words,
                 cwd=folder,
@@ -101,12 +108,8 @@ def time_commands(count):
                 text=True,
                 capture_output=True,
                 check=True,
-                **options,
             ).stdout
 
-        run("git", "init", "-q", "-b", "main")
-        run("git", "fast-import", input=stream)
-        run("git", "checkout", "-q", "main")
         culprit, job = run("git", "rev-parse", "main~156").strip(), [sys.executable, "job.py"]
         start = time.perf_counter()
         words = "bisect", "--json", "--good", "main~256", "--bad", "main", "--", *job

@@ -21,4 +21,4 @@ def test_a_planned_run_keeps_its_order_and_ends_at_the_crash(tmp_path):
     project.write("planned.py", PLANNED)
     done = project.run([project.python, "planned.py"], options=None)
     assert done.stdout == "segfault test_a.py::test_c test_a.py::test_b\n"
-    assert project.started == ["test_c", "test_b"]
+    assert done.started == ["test_c", "test_b"]

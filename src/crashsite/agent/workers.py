@@ -100,6 +100,8 @@ class Workers:
                 del scheduler.assigned_work[node][scope]
         # The other schedulers drop the head of the queue, whether it began or not.
         pending = getattr(scheduler, "node2pending", {}).get(node)
+        # A worker that became ready during the shutdown has no collection of its own on record.
         tests = getattr(scheduler, "node2collection", {}).get(node)
+        tests = tests or getattr(scheduler, "collection", None)
         if pending and not (tests and tests[pending[0]] == nodeid):
             pending.insert(0, pending[0])

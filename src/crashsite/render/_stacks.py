@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import groupby
 
 from crashsite.diagnose import Knowledge, blame, is_helper, is_interpreter, is_system
 from crashsite.model import NativeFrame, PythonFrame
+from crashsite.redact import Redactor
 
 FRAMES = 5
 
@@ -40,8 +42,16 @@ def native_line(frame: NativeFrame) -> str:
 def python_line(frame: PythonFrame) -> str:
     file = re.sub(r".*[\\/](?:(?:site|dist)-packages|lib/python3[\d.]+t?)[\\/]", "", frame.file)
     with suppress(OSError):
-        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+        for folder in _spellings(os.getcwd()):
+            file = file.removeprefix(folder)
     return f"{frame.function}  {file}:{frame.line or '?'}"
+
+
+@cache
+def _spellings(folder: str) -> set[str]:
+    """As it is, and as it stands in a record that is safe to share."""
+    folder = os.path.join(folder, "")
+    return {folder, Redactor(homes=True).text(folder)}
 
 
 def without_repeats(lines: list[str]) -> list[str]:

@@ -1,0 +1,39 @@
+"""Run every benchmark beside its peers, one after another. It takes about two hours.
+
+Usage: python benchmarks/everything.py [NAME...]
+
+Peers, wheels and other projects' packages are installed under .tools on first use.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+WHEELS = HERE.parent / ".tools/wheels"
+BENCHMARKS = [
+    ["run"],
+    ["windows"],
+    ["explain"],
+    ["sweep"],
+    ["repro"],
+    ["bisect_search"],
+    ["audit", "speed", WHEELS],
+    ["audit", "alarms", WHEELS],
+    ["report"],
+    ["commands"],
+    ["suites"],
+    ["faults"],
+    ["unseen"],
+]
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - {name for name, *_ in BENCHMARKS}:
+        sys.exit(f"There is no benchmark {min(unknown)}.")
+    failed = []
+    for name, *arguments in BENCHMARKS:
+        if name in (sys.argv[1:] or [name]):
+            print(f"\n== {name}", flush=True)
+            if subprocess.run([sys.executable, HERE / f"{name}.py", *arguments]).returncode:
+                failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
