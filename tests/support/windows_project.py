@@ -20,12 +20,13 @@ def start_wine():
     """Wine's own services must not inherit the pipes of a test, which waits for their end."""
     if not NATIVE:
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        subprocess.run(["wineserver", "-p60"], env=wine.ENVIRON, **quiet)
-        subprocess.run(["wine", "cmd", "/c", "exit"], env=wine.ENVIRON, check=True, **quiet)
+        subprocess.run([*wine.on_one_core(), "wineserver", "-p60"], env=wine.ENVIRON, **quiet)
+        start = [*WindowsProject.emulator, "cmd", "/c", "exit"]
+        subprocess.run(start, env=wine.ENVIRON, check=True, **quiet)
 
 
 class WindowsProject(Project):
-    emulator = () if NATIVE else ("wine",)
+    emulator = () if NATIVE else (*wine.on_one_core(), "wine")
 
     def __init__(self, folder, version="3.12"):
         self.home = Path(sys.base_prefix) if NATIVE else TOOLS / f"windows{version}"

@@ -15,3 +15,8 @@ ENVIRON = {
 }
 # Microsoft's C runtime, which each Python brings. Wine's own aborts in another way.
 WITH_MICROSOFT_RUNTIME = f"{_ABSENT};ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b"
+
+
+def on_one_core():
+    """Each system call wakes Wine's server, which is several times slower across cores."""
+    return "taskset", "-c", str(max(os.sched_getaffinity(0)))
