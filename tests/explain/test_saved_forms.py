@@ -55,6 +55,7 @@ FORMS = {
     "indented": each_line("    "),
     "fenced": lambda text: f"It crashes:\n\n```console\n{text}\n```\nThanks.\n".encode(),
     "blank lines": each_line("", "\n"),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "no indentation": lambda text: re.sub(r"(?m)^ +", "", text).encode(),
     "stray bytes": lambda text: b"caf\xe9 \x00\xff\n" + text.encode() + b"\n\x80\x01",
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),

@@ -21,7 +21,7 @@ _LONGEST_REPORT = 1 << 19
 
 
 def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
-    scan, log = Scan(chunks), Log(name=name)
+    scan, log = Scan(map(_plain_spaces, chunks)), Log(name=name)
     window, incidents = scan.window, Incidents(scan.window, knowledge)
     own: list[Sighting] = []
     done = listings = 0
@@ -48,6 +48,11 @@ def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
         _add_mentions(log, window, sighted=bool(incidents.all))
     log.notes += _survived(incidents) + ([] if own else _stopped(window, scan.end, incidents))
     return log
+
+
+def _plain_spaces(chunk: bytes) -> bytes:
+    """Text from a web page has no-break spaces, also in markers. One byte is quick to find."""
+    return chunk.replace(b"\xc2\xa0", b" ") if b"\xc2" in chunk else chunk
 
 
 def _add_mentions(log: Log, window: Window, *, sighted: bool) -> None:
