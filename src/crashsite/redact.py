@@ -1,10 +1,12 @@
 """Keep secrets out of what we write, and home folders out of what is shared."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from msgspec import Struct, structs
 
@@ -93,6 +95,7 @@ class Redactor:
         }
         # A message may hold just one line of a key that has several.
         secrets |= {line for value in secrets for line in value.splitlines() if len(line) >= 20}
+        secrets |= {form for value in secrets for form in _spellings(value)}
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._rules = (*_SECRETS, *_own_homes(environ), *_HOMES) if homes else _SECRETS
         cues = {cue for cues, _, _ in self._rules for cue in cues}
@@ -138,6 +141,14 @@ class Redactor:
             MASK if _SECRET_OPTION.fullmatch(before) and word[:1] != "-" else self.text(word)
             for before, word in zip(["", *words], words, strict=False)
         ]
+
+
+def _spellings(secret: str) -> set[str]:
+    """As a test's id, a `repr` of text or bytes, JSON and a URL have it."""
+    data = secret.encode(errors="surrogateescape")
+    escaped = secret.encode("unicode_escape").decode()
+    quoted = (repr(secret)[1:-1], repr(data)[2:-1], json.dumps(secret)[1:-1])
+    return {escaped, *quoted, quote(data, safe="")}
 
 
 def _own_homes(environ: Mapping[str, str]) -> list[_Rule]:

@@ -1,3 +1,4 @@
+import pytest
 from ci_logs import ABORT, ACCESS_VIOLATION, HEAP_CORRUPTION, SEGFAULT, TESTS, ask, call, log
 from ci_server import DAY, START, Job
 
@@ -106,3 +107,17 @@ def test_heap_corruption_is_related_to_faults_in_its_own_environment_only(ci):
     (family,) = ask("sweep", "github:o/r")["families"]
     assert list(family["tests"]) == list(TESTS[:2])
     assert "os windows, python 3.14t" in family["reasons"][0]
+
+
+def test_a_crash_that_has_stopped_is_said_to_have(ci):
+    history(ci, [None] * 15 + [SEGFAULT] * 6 + [None] * 14)
+    assert "6 of 6 jobs on main crashed; the 14 after the last one did not" in call(
+        "sweep", "github:o/r"
+    )
+
+
+@pytest.mark.parametrize("earlier", [[None, None, SEGFAULT], [None] * 9 + [SEGFAULT] * 5])
+def test_earlier_crashes_hide_no_new_regression(ci, earlier):
+    runs = history(ci, earlier + [None] * 25 + [SEGFAULT] * 6)
+    (group,) = ask("sweep", "github:o/r")["groups"]
+    assert window(group) == (runs[-7].sha, runs[-6].sha)

@@ -241,3 +241,8 @@ def test_each_output_is_redacted(monkeypatch):
     ):
         assert "redacted" in output
         assert not re.search(f"horse|{KEY[:8]}|hunter2|alice", output)
+
+
+@pytest.mark.parametrize("spelled", [r"p\xe4ss\\wort", r"p\xc3\xa4ss\\wort", "p%C3%A4ss%5Cwort"])
+def test_a_secret_is_known_however_it_is_escaped(spelled):
+    assert Redactor({"A_PASSWORD": "päss\\wort"}).text(f"test[{spelled}]") == "test[<redacted>]"

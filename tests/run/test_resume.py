@@ -215,3 +215,40 @@ def test_what_a_dead_test_started_makes_way_for_the_successor(each_way):
     result = each_way.pytest()
     assert result.outcomes == {"test_crash": "failed", "test_after": "passed"}
     assert len(result.crashes) == 1
+
+
+def test_a_kill_before_the_first_file_costs_no_test(project):
+    project.add_to_conftest(
+        """
+        def pytest_collection():
+            if not os.path.exists("killed"):
+                open("killed", "w").close()
+                os.kill(os.getpid(), 9)
+        """
+    )
+    project.write("test_a.py", "def test_a(): pass")
+    result = project.pytest()
+    assert result.outcomes == {"crashsite": "error", "test_a": "passed"}
+
+
+def test_a_worker_dies_before_it_can_be_sent_more_tests(project):
+    project.add_to_conftest(
+        """
+        import time
+        def pytest_runtest_logreport(report):
+            if hasattr(report, "node") and report.nodeid.endswith("[0]") and report.when == "call":
+                send = report.node.channel.send
+                report.node.channel.send = lambda message: (time.sleep(1.5), send(message))
+        """
+    )
+    project.write(
+        "test_a.py",
+        """
+        import faults, pytest, time
+        @pytest.mark.parametrize("i", range(20))
+        def test_a(i):
+            if i == 3: time.sleep(0.3); faults.write_null()
+        """,
+    )
+    outcomes = project.pytest("-p", "xdist", "-n1").outcomes
+    assert outcomes == {f"test_a[{i}]": "failed" if i == 3 else "passed" for i in range(20)}

@@ -48,6 +48,7 @@ LINUX = EVERYWHERE | {
 }
 
 WINDOWS = EVERYWHERE | {
+    "raised": Death("import faulthandler as f; f.enable(); f._sigsegv()", "segfault"),
     "fail_fast": Death("faults.fail_fast()", "abort", "faults::fail_fast"),
     "msvc": Death("faults.msvc_throw()", "cpp-exception", "faults::msvc_throw", "vector subscript"),
     "after_handled": Death("faults.handled(); faults.check()", "abort", "faults::check"),

@@ -108,3 +108,12 @@ def test_wrong_sources(here):
     assert "holds no logs" in call("sweep", "empty", status=2)
     assert "is not a folder" in call("sweep", "absent", status=2)
     assert "no branch" in call("sweep", "empty", "--branch=main", status=2)
+
+
+def test_a_moved_folder_has_the_same_jobs(here):
+    write(here, {"a.log": log(SEGFAULT), "run.zip": archive([Job("b", log(SEGFAULT))])})
+    ask("sweep", "logs")
+    for old, new in (("logs", "kept"), ("kept", "logs")):
+        (here / old).rename(new)
+        found = ask("sweep", new)
+        assert (coverage(found), crashes(found)) == ((2, {}), 2)

@@ -197,7 +197,14 @@ def test_refusals_name_their_cause(ci, monkeypatch):
     ci.fail("/runs", 200, {}, b"<html>Sign in</html>")
     assert "not the API's" in call("sweep", REPO, status=2)
     monkeypatch.setenv("GH_TOKEN", "wrong")
-    assert "refused the token" in call("sweep", REPO, status=2)
+    assert "refused the token (401). Set GH_TOKEN" in call("sweep", REPO, status=2)
+
+
+def test_a_secret_in_a_jobs_name_is_not_stored(ci, here):
+    ci.add([Job(f"test ghp_{'a1' * 18}", log(SEGFAULT))])
+    (group,) = ask("sweep", REPO)["groups"]
+    assert ask("show", group["id"])["occurrences"][0]["job"]["name"] == "test <redacted>"
+    assert not any(b"ghp_" in path.read_bytes() for path in here.glob(".crashsite/store.db*"))
 
 
 @pytest.mark.parametrize("archives", [True, False])

@@ -27,6 +27,16 @@ class Workers:
     def _around(ours: Any, theirs: Any) -> Any:
         return lambda node, *args, **fields: ours(theirs, node, *args, **fields)
 
+    def pytest_testnodeready(self, node: Any) -> None:
+        """Tests that are sent to a worker just dead come back with the news of its death."""
+        send = node.sendcommand
+
+        def sendcommand(*args: Any, **fields: Any) -> None:
+            with suppress(OSError):
+                send(*args, **fields)
+
+        node.sendcommand = sendcommand
+
     def worker_logstart(self, original: Any, node: Any, nodeid: str, location: Any) -> None:
         self._current[node] = nodeid, location, []
         original(node, nodeid, location)

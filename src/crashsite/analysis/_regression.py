@@ -15,6 +15,8 @@ _TRUNKS = ("main", "master", "trunk", "develop")
 _RISK = 0.01
 _RISK_IF_CONSTANT = 0.051
 """For a crash in every job since the first, which chance hardly ever produces."""
+_GAPS, _SHORTEST_GAP = 2, 8
+"""How many of the longest clean stretches are tried, and the fewest jobs in one."""
 _MISS = 0.05
 """The accepted chance that `last_good` was bad already."""
 _NO_SYMPTOM = ("exception",)
@@ -72,6 +74,26 @@ class Timeline:
         if count(alike) > len(distinct(history.name[crashed])):
             jobs, step = jobs[alike], step[alike]
         bad = history.mask(crashed)[jobs]
+        # A crash that came back, or had one stray forerunner, begins after a long clean stretch.
+        gaps = np.diff(np.cumsum(pool[jobs] & ~bad)[bad])
+        for gap in sorted(np.argsort(gaps, kind="stable")[-_GAPS:], reverse=True):
+            later = step > step[bad][gap]
+            if gaps[gap] >= _SHORTEST_GAP and count(bad[later]) > 1:
+                stretch, risk = (jobs[later], step[later], bad[later]), _RISK / 2 / len(gaps)
+                if found := self._onset(*stretch, pool, groups, risk):
+                    return found
+        return self._onset(jobs, step, bad, pool, groups)
+
+    def _onset(
+        self,
+        jobs: Column,
+        step: Column,
+        bad: Mask,
+        pool: Mask,
+        groups: set[str],
+        risk: float | None = None,
+    ) -> Onset | None:
+        history = self._history
         first, last = step[bad][[0, -1]]
         if first == step[0]:
             return None
@@ -89,7 +111,7 @@ class Timeline:
             fisher(crashes, after, crashes, good + after),
             fisher(crashes - 1, span - 1, crashes - 1, good + span - 1),
         )
-        if p > (_RISK_IF_CONSTANT if crashes == after else _RISK):
+        if p > (risk or (_RISK_IF_CONSTANT if crashes == after else _RISK)):
             return None
         chance = (crashes - 1) / (span - 1)
         needed = 1 if chance == 1 else ceil(log(_MISS) / log(1 - chance))
@@ -110,6 +132,7 @@ class Timeline:
             branch=history.job(int(jobs[bad_at])).branch,
             p=p,
             rate=rate(crashes, span),
+            clean_since=after - span,
             compare_url=_compare(project, last_good.commit, first_bad.commit),
             latest_clean=self._point(jobs[before[-1]]),
             dependencies=[

@@ -83,7 +83,10 @@ def command(
         each_job = f" ({tally.api_calls / tally.jobs:.2f} a job)" if tally.jobs else ""
         line += f" API calls: {tally.api_calls:,}{each_job}."
     if not tally.runs and not isinstance(opened, str):
-        line += " No run matches; the service may have deleted old ones."
+        doubt = "check the names" if branch or workflow else "old ones may have been deleted"
+        line += f" No run matches; {doubt}."
+    elif job and not found.coverage.jobs:
+        line += " No job's name matches --job."
     render.show(f"{line}\n{render.overview(found, store=store)}")
 
 

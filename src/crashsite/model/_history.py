@@ -129,6 +129,8 @@ class Regression(Struct, kw_only=True):
     p: float
     rate: Rate
     """From the first crash to the last, in the jobs that have it."""
+    clean_since: int
+    """How many of those jobs have run after the last crash."""
     compare_url: str | None
     latest_clean: Point
     """Later than `last_good` where a few clean jobs may have been luck."""

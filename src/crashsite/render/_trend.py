@@ -79,6 +79,8 @@ def trend_rows(trend: Trend, verbose: bool) -> dict[str, list[str]]:
             rows["last good"].append(f"clean up to {(clean.commit or '')[:10]}, perhaps by luck")
         since = f"then {regression.rate.crashed:,} of {regression.rate.jobs:,} jobs"
         rows["first bad"] = [_point(trend.first_bad), f"{since} on {regression.branch} crashed"]
+        if regression.clean_since:
+            rows["first bad"][1] += f"; the {regression.clean_since:,} after the last one did not"
         rows["window"] = [*filter(None, [regression.compare_url])] + [
             f"{window.name} stayed at {window.good}"
             if window.good == window.bad

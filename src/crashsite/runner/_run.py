@@ -163,7 +163,9 @@ class Run:
         starved = -status in _KILL and self.watcher.ran_out_of_memory()
         # On Windows, faulthandler ends a process with status 3 whatever it died of.
         dumped = self.workspace.dumped_signal(process.pid) if known and status == 3 else None
-        cause = process.fatal_status or -(dumped or 0) or status
+        cause = process.fatal_status or status
+        if dumped and cause == status:
+            cause = -dumped
         if self._is_crash(process, cause, own=process.evidence is not None or starved):
             self.crashed |= process.role() != "child"
             for ancestor in process.ancestors():

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _SPARES = 2
 _STALLS = 3
+_FROM_OUTSIDE = (9, 15)
+"""SIGKILL and SIGTERM, which the next process need not meet."""
 
 
 class Session:
@@ -120,7 +122,7 @@ class Session:
             self.active = None
             # With neither a crash nor an excuse, it finished or was interrupted.
             died = process.crash is not None or process.excused
-            if self.finished or self.doomed or not died or not self._can_go_on(process, place):
+            if self.finished or self.doomed or not died or not self._can_go_on(status, place):
                 self.close(status or int(died and not self.finished))
                 return
             if process is self.in_place:
@@ -132,7 +134,7 @@ class Session:
             self.resumed = True
             self._run.end_leftovers(process, self._start_successor)
 
-    def _can_go_on(self, process: Process, place: position.Position | None) -> bool:
+    def _can_go_on(self, status: int, place: position.Position | None) -> bool:
         size = self._run.workspace.journal_size(self.number)
         stage = place.stage if place else position.STARTING
         skippable = stage == position.COLLECTION and place is not None and place.node is not None
@@ -142,7 +144,8 @@ class Session:
             # Only a fresh process can leave out the hook or conftest file that did it.
             self.dismiss_helpers()
             self._use_spares = self._may_snapshot = False
-            self._salvage = stage != position.FINISHING and (size == 0 or self.stalls > 1)
+            own_fault = size == 0 and -status not in _FROM_OUTSIDE
+            self._salvage = stage != position.FINISHING and (own_fault or self.stalls > 1)
         if self.stalls >= _STALLS:
             self._run.note("Each new process died before it got further, so the tests ended early.")
         return self.can_resume and self.stalls < _STALLS and not self._run.interrupted()

@@ -85,6 +85,13 @@ class Store:
         query = "DELETE FROM jobs WHERE key = ? AND (missing IS NOT NULL OR NOT ?)"
         self._db.execute(query, [key, unless_read])
 
+    def forget_file(self, key: str) -> None:
+        """And each member, if it is an archive."""
+        with self.together():
+            self._db.execute("DELETE FROM jobs WHERE key = ?", [key])
+            self._db.execute("DELETE FROM jobs WHERE key > ? AND key < ?", [f"{key}:", f"{key};"])
+            self._db.execute("DELETE FROM finished WHERE key = ?", [f"{key}/done"])
+
     def stamps(self, keys: Sequence[str]) -> dict[str, str | None]:
         """Of the jobs, runs and archives among `keys` that the store has."""
         query = " UNION ALL ".join(

@@ -34,7 +34,13 @@ class File(NamedTuple):
     path: str
     name: str
     modified: int
+    version: str | None
     stamp: str
+
+    @property
+    def identity(self) -> str:
+        """What stays the same when its folder is moved."""
+        return f"moved:{_text(self.name)} {self.version}"
 
     @property
     def job(self) -> Job:
@@ -125,9 +131,13 @@ class FolderSweep:
                 status = os.stat(path) if os.path.exists(path) else None
                 version = status and f"{status.st_size} {status.st_mtime_ns}"
                 stamp = f"{self._recorder.stamp} {version}{part}"
-                files.append(File(path, name, int(status.st_mtime) if status else 0, stamp))
+                modified = int(status.st_mtime) if status else 0
+                files.append(File(path, name, modified, version, stamp))
         if not paths:
             raise UserError(f"{self._root} holds no logs")
+        for key in self._store.stamps([file.identity for file in files]).values():
+            if key and not os.path.lexists(key.removeprefix("file:")):
+                self._store.forget_file(key)
         stamps = self._store.stamps([f"{file.job.key}/done" for file in files])
         return [
             file
@@ -174,6 +184,7 @@ class FolderSweep:
                 self._store.forget(key)
             if file.job.key not in keys:
                 self._store.forget(file.job.key, unless_read=True)
+            self._store.finish(file.identity, file.job.key)
             if whole:
                 self._store.finish(f"{file.job.key}/done", file.stamp)
         self._tally.runs_done += 1

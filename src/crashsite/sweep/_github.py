@@ -23,6 +23,7 @@ from crashsite.sweep._service import (
     find_token,
     first_variable,
     patiently,
+    token_variable,
 )
 
 _CAP = 1000
@@ -88,8 +89,9 @@ def connect(project: str, address: str | None) -> "GitHub":
     hosted = host == "api.github.com" or host.endswith(".ghe.com")
     variables = () if hosted else ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
     ask = ["gh", "auth", "token", "--hostname", host.removeprefix("api.") if hosted else host]
-    token = find_token((*variables, "GH_TOKEN", "GITHUB_TOKEN"), ask)
-    advice = "Set GITHUB_TOKEN to one that can read Actions, or run: gh auth login"
+    names = (*variables, "GH_TOKEN", "GITHUB_TOKEN")
+    token, variable = find_token(names, ask), token_variable(names, "GITHUB_TOKEN")
+    advice = f"Set {variable} to one that can read Actions, or run: gh auth login"
     return GitHub(Api(base, token, advice, _HEADERS, _PER_MINUTE if hosted else None), project)
 
 

@@ -22,6 +22,7 @@ from crashsite.sweep._service import (
     find_token,
     first_variable,
     patiently,
+    token_variable,
 )
 
 T = TypeVar("T")
@@ -70,7 +71,8 @@ def connect(project: str, address: str | None) -> "GitLab":
     base = api_address(address if "://" in address else f"https://{address}")
     base = base.removesuffix("/api/v4") + "/api/v4"
     token = find_token(_TOKENS, ["glab", "config", "get", "token", "--host", urlsplit(base).netloc])
-    return GitLab(Api(base, token, "Set GITLAB_TOKEN to one with the scope read_api."), project)
+    advice = f"Set {token_variable(_TOKENS, _TOKENS[0])} to one with the scope read_api."
+    return GitLab(Api(base, token, advice), project)
 
 
 class GitLab(Service):

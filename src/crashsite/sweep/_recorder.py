@@ -35,7 +35,8 @@ class Recorder:
     ) -> None:
         self.store, self.settings, self.tally, self._progress = store, settings, Tally(), progress
         self._redactor = Redactor({**os.environ, "SWEEP_TOKEN": token or ""})
-        self._token = token
+        # Without this environment's values: in CI, the commit's id would pass for a key.
+        self._job_redactor = Redactor({"TOKEN": token or ""})
         self._environment = lru_cache(64)(self._redacted_environment)
         self.stamp = hashlib.sha256(msgspec.json.encode(settings.patterns)).hexdigest()[:6]
         """A new pattern can be tried only by reading the logs again."""
@@ -52,9 +53,7 @@ class Recorder:
 
     def _reading(self, found: Findings, stamp: str | None, is_file: bool) -> Reading:
         job, log = found.job, found.log
-        # Only the token is looked for here: in CI, the commit's id would pass for a key.
-        if self._token and self._token.encode() in msgspec.json.encode(job):
-            job = Redactor({"TOKEN": self._token}).record(job)
+        job = msgspec.structs.replace(self._job_redactor.record(job), key=job.key)
         reading = Reading(job=job, missing=found.missing, stamp=stamp, tests=found.tests)
         if log is None:
             return reading

@@ -63,7 +63,8 @@ class RunSweep:
         self._tally.api_calls += calls_made()
         if problems and not runs:
             raise self._refusal(problems[0])
-        gap = Job(key=f"{self._service.key}/runs/{self._filters[:3]}", name=self._service.project)
+        project = self._service.project
+        gap = Job(key=f"{self._service.key}/{project}/runs/{self._filters[:3]}", name=project)
         if problems:
             self._recorder.add([(Findings(gap, f"runs not listed: {problems[0].reason}"), None)])
         else:

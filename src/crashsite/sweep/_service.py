@@ -49,7 +49,8 @@ class Service(ABC):
 
     @property
     def key(self) -> str:
-        return f"{urlsplit(self.api.base).netloc}/{self.project}".lower()
+        """The ids of runs and jobs are unique on a host, and outlast a project's renaming."""
+        return urlsplit(self.api.base).netloc.lower()
 
     @abstractmethod
     def runs(self, filters: Filters) -> Iterator[Run | Unread]:
@@ -83,6 +84,11 @@ def patiently(listing: Callable[[int], T]) -> T:
 
 def first_variable(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+
+
+def token_variable(names: tuple[str, ...], usual: str) -> str:
+    """The one to change: that which is in use, if any is."""
+    return next((name for name in names if first_variable(name)), usual)
 
 
 def api_address(text: str) -> str:

@@ -47,7 +47,7 @@ def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | N
     else:
         return None
     above = next(window.before(earlier.start), None)
-    if not above or not (headline := re.search(_HEADLINE, above.text)):
+    if not above or not (headline := re.search(_HEADLINE, _unescaped(above.text))):
         return None
     texts.reverse()
     end = line.end
@@ -58,7 +58,7 @@ def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | N
         more = later.start < last_row or re.match(r"\S+::[^\s\[]+(?:\[.*\])?$", later.text)
         if not (re.match(r"(?:next|also in|log) {2,}", later.text) or later.indent > 10 or more):
             break
-        texts.append(later.text)
+        texts.append(_unescaped(later.text))
         end = later.end
     rows: dict[str, list[str]] = {}
     for text in texts:
@@ -73,6 +73,11 @@ def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | N
     unnamed = int(headline["count"] or 1) - 1 - len(others)
     also = others + [None if others else crash.test] * unnamed
     return Sighting(teller, crash, above.start, end, also=also)
+
+
+def _unescaped(text: str) -> str:
+    """A test's id that looks like a CI command is printed with an escape."""
+    return text.replace("#\\x23", "##").replace(" \\x3a:", " ::")
 
 
 def _crash(head: dict[str, Any], rows: dict[str, list[str]], signature: re.Match[str]) -> Crash:

@@ -25,6 +25,10 @@ def axes_of(factors: Iterable[Factor]) -> list[_Axis]:
     return [(name, value if name in _SEVERAL else None) for pair in pairs for name, value in pair]
 
 
+def is_yes_or_no(axis: _Axis) -> bool:
+    return axis[1] is not None
+
+
 def label(axis: _Axis) -> str:
     return axis[0] if axis[1] is None else axis[1]
 

@@ -27,7 +27,7 @@ from crashsite.render._safe import LINKED_ROWS, is_link, printable, requoted
 from crashsite.render._stacks import native_line, python_line, telling
 from crashsite.render._trend import context, next_command, trend_rows
 from crashsite.render._words import minute
-from crashsite.render.page._census import Census, axes_of, label
+from crashsite.render.page._census import Census, axes_of, is_yes_or_no, label
 
 _LONGEST = 4000
 _OPEN_FRAMES = 8
@@ -115,7 +115,7 @@ class Contents:
             "family": subject.family and subject.family.id,
             "rows": self._rows(rows),
             "regression": regression,
-            "axes": [text(label(axis)) for axis in axes_of(factors)],
+            "axes": [text(label(axis)) for axis in sorted(axes_of(factors), key=is_yes_or_no)],
             "environment": self._environment(subject.environment),
             "occurrences": [
                 (

@@ -95,7 +95,9 @@ function grid(group) {
   const second = order.find((axis) => names[axis] !== "job" && kinds(first, axis) > Math.max(kinds(first), kinds(axis))) ?? -1;
   const choice = (axes, chosen) => make("select", { onchange: draw },
     axes.map((axis) => make("option", { value: axis, selected: axis === chosen }, names[axis] ?? "nothing")));
-  const down = choice(varying, first), across = choice([-1, ...varying], second);
+  // A long axis fits only downward.
+  const [row, column] = second >= 0 && kinds(second) > kinds(first) ? [second, first] : [first, second];
+  const down = choice(varying, row), across = choice([-1, ...varying], column);
   const holder = scrolling("Crash rate by environment");
   function draw() {
     holder.replaceChildren(rates(group, +down.value, +across.value));
