@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -21,6 +21,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SHORTEST_SECRET = 6
+_NO_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{8}|.{20}", re.DOTALL)
 # A long, unbroken mix of letters and digits is a key, unless its variable says what else it is.
 _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{20,}")
 _PUBLIC_NAME = re.compile(
@@ -83,18 +84,26 @@ _VOCABULARY = frozenset(("kind", "stated_kind", "phase", "role", "strength", "gr
 class Redactor:
     """Masks the values of secret-looking variables, and text that has the form of a token.
 
-    With `homes`, for what is written to be shared, each home folder becomes `~`.
+    With `homes`, for what is written to be shared, each home folder becomes `~`. `others` are the
+    variables of the tests, whose made-up secrets are often words, such as `testing`.
     """
 
-    def __init__(self, environ: Mapping[str, str] = os.environ, *, homes: bool = False) -> None:
+    def __init__(
+        self,
+        environ: Mapping[str, str] = os.environ,
+        *,
+        homes: bool = False,
+        others: Iterable[tuple[str, str]] = (),
+    ) -> None:
+        unusual = [(name, value) for name, value in others if _NO_WORD.match(value)]
         secrets = {
             value
-            for name, value in environ.items()
+            for name, value in (*environ.items(), *unusual)
             if (_KEY_LIKE.fullmatch(value) and not _PUBLIC_NAME.search(name))
             or (len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name))
         }
         # A message may hold just one line of a key that has several.
-        secrets |= {line for value in secrets for line in value.splitlines() if len(line) >= 20}
+        secrets |= {line for value in secrets for line in value.splitlines() if len(line) >= 12}
         secrets |= {form for value in secrets for form in _spellings(value)}
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._rules = (*_SECRETS, *_own_homes(environ), *_HOMES) if homes else _SECRETS

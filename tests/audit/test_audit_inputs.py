@@ -179,3 +179,8 @@ def test_damaged_files_never_end_in_a_traceback(tmp_path, cli, build, kind):
         path.write_bytes(damaged)
         statuses.add(cli(path).exit_code)
     assert {1, 2} <= statuses <= {0, 1, 2}
+
+
+def test_a_gate_on_a_folder_without_a_build_does_not_pass(tmp_path, cli):
+    (tmp_path / "a-1.0.tar.gz").write_bytes(b"source")
+    assert cli(tmp_path).exit_code == 2

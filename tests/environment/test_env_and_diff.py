@@ -156,3 +156,9 @@ def test_text_without_an_environment(crashsite, tmp_path):
     done = crashsite("diff", "a", "a")
     assert done.returncode == 2
     assert done.stderr.startswith("crashsite: a: found no environment")
+
+
+def test_a_conda_package_that_changed_only_its_build():
+    a, b = (f"pytorch  2.3.0  py3.11_{build}_0  pytorch" for build in ("cuda12.1_cudnn8.9", "cpu"))
+    (change,) = compare(read_environment(a.encode()), read_environment(b.encode())).differences
+    assert (change.area, change.b) == ("native package", "py3.11_cpu_0")

@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 from live import eventually, is_gone
 
@@ -96,3 +97,15 @@ def test_wrong_ends(project):
     assert "swapped" in refusal(second, first)
     assert "did not crash in 3 runs" in refusal(first, second)
     assert f"the good end {first[:10]} crashes too" in refusal(first, second, "kill -SEGV $$")
+
+
+def test_uv_run_leaves_the_active_environment_alone(project, tmp_path):
+    uv, environment = Path(project.python).with_name("uv"), tmp_path / "active"
+    subprocess.run([uv, "venv", "-q", "--python", project.python, environment], check=True)
+    project.env |= {"VIRTUAL_ENV": str(environment), "UV_OFFLINE": "1"}
+    settings = "[project]\nname = 'lib'\nversion = '1'\ndependencies = ['not-to-be-had']"
+    scripts = [CLEAN, f"{CLEAN} # 1", CRASH]
+    commits = [project.commit({"pyproject.toml": settings, "job.py": text}) for text in scripts]
+    words = "--good", commits[0], "--bad", "main", "--rate", "1"
+    found = project.ask("bisect", *words, "--", uv, "run", "--active", "python", "job.py")
+    assert found["first_bad"] == commits[2]

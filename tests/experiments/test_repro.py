@@ -122,3 +122,18 @@ def test_commands_that_show_nothing(project):
     assert done.status == 0 and "never crashed: 0 of 2 runs" in done.stdout
     assert "no such command" in project.refusal("repro", "--", "./missing")
     assert "--match takes" in project.refusal("repro", "--match", "anything", "--", "true")
+
+
+def test_ids_that_hold_an_address(project):
+    project.write(
+        "test_a.py",
+        """
+        import faults, pytest
+        @pytest.mark.parametrize("x", "abcd")
+        @pytest.mark.parametrize("o", [object()], ids=repr)
+        def test_a(x, o):
+            if x == "c": faults.write_null()
+        """,
+    )
+    found = project.ask("repro", "--budget=40", "--", *project.tests)
+    assert found["minimal"] and [test[-3:] for test in found["tests"]] == ["-c]"]

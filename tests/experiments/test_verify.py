@@ -156,3 +156,14 @@ def test_a_victim_without_its_polluter_proves_nothing(project):
     assert advice[0].endswith(f"pytest test_a.py::test_spoil {TEST}")
     found = project.ask("verify", "--", *project.tests, TEST, status=2)
     assert found["fixed"] is None and "needs test_a.py::test_spoil" in found["reason"]
+    assert project.ask("verify", "--", *project.tests, TEST, "test_a.py::test_spoil", status=2)
+    text = (project.folder / "test_a.py").read_text()
+    for excuse in ("pytest.skip()", "pytest.xfail()", "import absent"):
+        project.write("test_a.py", "import pytest" + text.replace("spoilt.append(1)", excuse))
+        assert "to run first" in project.ask("verify", "--", *project.tests, status=2)["reason"]
+
+
+def test_a_run_that_stops_early_proves_nothing(project):
+    project.write("test_a.py", "def test_a(): assert 0\ndef test_b(): pass")
+    found = project.ask("verify", "--rate=.5", "--", *project.tests, "-x", status=2)
+    assert found["reason"] == "pytest stopped before test_a.py::test_b"

@@ -597,3 +597,77 @@ sample(
     "##[group]Run tests\nSegmentation fault (core dumped)\n##[endgroup]\n",
     {"kind": "segfault"},
 )
+
+# Other runtimes
+
+sample(
+    "gfortran",
+    """
+    Program received signal SIGSEGV: Segmentation fault - invalid memory reference.
+
+    Backtrace for this error:
+    #0  0x7f1a2b3c4d5e in ???
+    #1  0x7f1a2b3c4000 in factor_
+    \tat /src/lu.f90:42
+    Segmentation fault (core dumped)
+    """,
+    {"signature": "segfault: factor_"},
+)
+sample(
+    "Intel Fortran",
+    """
+    forrtl: severe (174): SIGSEGV, segmentation fault occurred
+    Image              PC                Routine            Line        Source
+    libifcoremt.so.5   00007F1A2B3C4D5E  for__signal_handl     Unknown  Unknown
+    libpthread-2.31.s  00007F1A2B3C4420  Unknown               Unknown  Unknown
+    _lu.so             00007F1A2B3C4000  factor_                    42  lu.f90
+    """,
+    {"signature": "segfault: _lu!factor_"},
+)
+sample(
+    "an undefined symbol",
+    f"{START}{READ} python: symbol lookup error: /x/_a.so: undefined symbol: f\n{DONE.format(127)}",
+    {"kind": "abnormal-exit", "test": READ, "cause": "undefined symbol: f"},
+)
+sample(
+    "Metal",
+    "/b/MPSNDArray.mm:7: failed assertion `buffer is too small'\nzsh: abort      python a.py\n",
+    {"kind": "abort", "cause": "buffer is too small"},
+)
+sample(
+    "cuDNN",
+    "Could not load library libcudnn_ops.so.9. Error: no such file\nAborted (core dumped)\n",
+    {"kind": "abort", "cause": "libcudnn_ops.so.9"},
+)
+sample(
+    "gunicorn",
+    "[2026-01-01 10:00:05 +0000] [1] [ERROR] Worker (pid:9) was sent SIGSEGV!\n",
+    {"kind": "segfault", "role": "child"},
+)
+sample(
+    "a DataLoader's worker, told three times",
+    """
+    ERROR: Unexpected bus error encountered in worker. Is there enough shared memory?
+    RuntimeError: DataLoader worker (pid 77) is killed by signal: Bus error.
+    RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly
+    """,
+    {"kind": "bus-error"},
+)
+sample(
+    "Objective-C after a fork",
+    "objc[4]: +[A initialize] may have been in progress in another thread when fork() was called."
+    " Crashing instead.\n",
+    {"kind": "abort", "cause": "forked"},
+)
+sample(
+    "a pure virtual call",
+    "pure virtual method called\nterminate called without an active exception\nAborted\n",
+    {"cause": "A pure virtual method was called"},
+)
+sample(
+    "the top of an endless recursion",
+    "Program received signal SIGSEGV, Segmentation fault.\n#0  0x01 in walk (n=<error reading "
+    "variable: Cannot access memory at address 0x7fffff7fef1c>) at a.c:2\n"
+    + "".join(f"#{n}  0x02 in walk (n={999 - n}) at a.c:3\n" for n in range(1, 20)),
+    {"kind": "stack-overflow"},
+)

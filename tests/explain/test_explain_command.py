@@ -137,3 +137,11 @@ def test_what_a_log_shows_of_its_environment():
         "torch": "2.9.0+cu128",
         "pytest": "9.0.1",
     }
+
+
+def test_a_full_disk_is_one_line():
+    with open("/dev/full", "wb") as full:
+        command = [sys.executable, "-m", "crashsite", "explain", "-"]
+        done = subprocess.run(command, input=b"Killed", stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 2
+    assert done.stderr == b"crashsite: cannot write the output: No space left on device\n"

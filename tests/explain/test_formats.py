@@ -64,3 +64,9 @@ def test_a_name_far_from_its_export_stays_out_of_the_signature():
     assert [frame.trusted for frame in crash.native_stack] == [False, True, False, True]
     assert crash.signature == "cpp-exception: pool!Pool::~Pool"
     assert "escaped the destructor Pool::~Pool" in crash.cause
+
+
+def test_a_job_that_is_told_to_stop():
+    said = "Error: The runner is shutting down.\nError: Process completed with exit code 143.\n"
+    log = read_log(f"{START}{READ} \n{said}".encode())
+    assert (log.evidence, log.notes) == ([], [f"The log stops in {READ}; it was sent SIGTERM."])

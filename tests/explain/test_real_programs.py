@@ -214,6 +214,12 @@ def test_address_sanitizer(job):
     assert (crash.signature, crash.test) == ("heap-corruption: use_after_free", CALL)
 
 
+def test_valgrind(job):
+    call = "import ctypes, os; getattr(ctypes.CDLL(os.environ['LIBRARY']), os.environ['FAULT'])()"
+    crash = the_crash(job(f"valgrind -q {sys.executable} -S -c {shlex.quote(call)}"))
+    assert crash.signature == "segfault: libtable!store::Table::get"
+
+
 def test_rust(job):
     source = HERE / "index.rs"
     lib = built("libindex.so", source, ["rustc", "-g", "--crate-type=cdylib", source, "-o"])

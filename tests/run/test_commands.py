@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from live import ROOT
 
+from crashsite.logs import read_log
+
 SUITE = """
     import faults
     def test_before(): pass
@@ -257,3 +259,39 @@ def test_the_example_of_the_readme(project):
     assert list(result.outcomes.values()) == ["passed", "failed", "passed"]
     assert result.crash["kind"] == "bus-error"
     assert result.crash["fault_file"].endswith("signal.npy")
+
+
+def test_a_secret_that_the_tests_load_is_masked_but_a_made_up_one_is_not(project):
+    project.write(
+        "test_password.py",
+        """
+        import os
+        def test():
+            os.environ.update(API_KEY="s3cr3t-of-env-file", DB_PASSWORD="password")
+            os.write(2, b"Fatal Python error: bad key " + os.environb[b"API_KEY"] + b"\\n")
+            os.abort()
+        """,
+    )
+    crash = project.pytest().crash
+    assert crash["message"].endswith("bad key <redacted>")
+    assert crash["test"] == "test_password.py::test"
+
+
+def test_with_a_sanitizer_preloaded_into_crashsite_too(project):
+    library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    project.env |= {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    project.write(
+        "test_a.py", "import faults\ndef test_a(): faults.write_null()\ndef test_b(): ..."
+    )
+    result = project.pytest()
+    assert result.outcomes == {"test_a": "failed", "test_b": "passed"}
+    assert result.crash["signature"] == "segfault: faults!faults::write_null"
+
+
+def test_explain_reads_back_a_report_whose_message_has_several_lines(project):
+    project.write("test_a.py", "import faults\ndef test_a(): faults.throw_out()")
+    result = project.pytest()
+    for text in (result.stderr.encode(), (project.folder / "junit.xml").read_bytes()):
+        assert [crash.signature for crash in read_log(text).crashes()] == [
+            result.crash["signature"]
+        ]

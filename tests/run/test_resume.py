@@ -252,3 +252,28 @@ def test_a_worker_dies_before_it_can_be_sent_more_tests(project):
     )
     outcomes = project.pytest("-p", "xdist", "-n1").outcomes
     assert outcomes == {f"test_a[{i}]": "failed" if i == 3 else "passed" for i in range(20)}
+
+
+def test_each_worker_of_dist_each_runs_all_tests(project):
+    lines = (f"def test_{i}(): {'faults.write_null()' if i % 2 else 'pass'}" for i in range(5))
+    project.write("test_a.py", "\n".join(["import faults", *lines]))
+    outcomes = project.pytest("-p", "xdist", "-n1", "--dist=each").outcomes
+    assert outcomes == {f"test_{i}": "failed" if i % 2 else "passed" for i in range(5)}
+
+
+@pytest.mark.parametrize("start", ["", "import faults; faults.start_pool()"])
+def test_a_reporting_hook_that_crashes_is_left_out(project, start):
+    project.write(
+        "reporter.py",
+        f"""
+        import faults
+        {start}
+        def pytest_runtest_logreport(report):
+            if report.when == "call" and report.nodeid.endswith("a"): faults.write_null()
+        """,
+    )
+    bodies = {"a": "pass", "b": "import faults; faults.give_up()", "c": "pass"}
+    project.write("test_a.py", "\n".join(f"def test_{x}(): {body}" for x, body in bodies.items()))
+    result = project.pytest("-p", "reporter")
+    assert result.outcomes == {"test_a": "error", "test_b": "failed", "test_c": "passed"}
+    assert "pytest_runtest_logreport of" in result.notes and len(result.crashes) == 2

@@ -6,7 +6,7 @@ import faulthandler
 import os
 import sys
 
-from . import interpreter, link, protocol
+from . import interpreter, link, protocol, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ def start(settings: dict[str, Any]) -> None:
         own(fd)
     if not faulthandler.is_enabled():
         dump_to_file()
-    _announce(interpreter=interpreter.describe(), argv=getattr(sys, "orig_argv", [])[:3])
+    argv = getattr(sys, "orig_argv", [])[:3]
+    _announce(interpreter=interpreter.describe(), argv=argv, variables=dict(os.environ))
+    variables.follow()
     if not settings["fork"] and _is_first_pytest():
         from . import spawning
 

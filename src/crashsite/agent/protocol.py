@@ -28,6 +28,11 @@ SUCCESSOR = "CRASHSITE_SUCCESSOR"
 """Set for a process that is spawned to carry on a session, to that session."""
 VARIABLES = (OWNER, CONTROLLER, SUCCESSOR)
 
+REPORTING_HOOKS = (
+    *("pytest_runtest_logstart", "pytest_runtest_logreport", "pytest_runtest_logfinish"),
+    *("pytest_warning_recorded", "pytest_sessionfinish", "pytest_terminal_summary"),
+)
+
 
 def is_exception_code(status: int) -> bool:
     """Whether a Windows process ended with an error's NTSTATUS, other than that for Ctrl-C."""

@@ -52,7 +52,8 @@ class Recorder:
             if self._may_snapshot and keeper.leave_snapshot(
                 self._watch.session, lambda: self._catch_up(session)
             ):
-                self._watch.succeed(link.ask("join", session=self._watch.session) or os._exit(1))
+                order = link.ask("join", session=self._watch.session) or os._exit(1)
+                self._watch.succeed(order, session.config)
                 self.journal.writing = True
             if self.replay:
                 session.items = self.replay.resume(session, self._watch.crashes, self.planned_ids)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from . import link, side_state
+from . import deadly_hooks, link, side_state
 from .recorder import Recorder
 from .replay import Replay
 from .warm_up import WarmUp
@@ -80,19 +80,8 @@ class Restart:
         side_state.backdate(
             session.config, link.ask("head_start", session=self._watch.session) or 0
         )
-        self._drop_deadly_hooks(session.config)
+        deadly_hooks.drop(session.config, self._watch.crashes)
         yield
-
-    def _drop_deadly_hooks(self, config: pytest.Config) -> None:
-        """A hook that crashed after the last test would do so again, before the summary."""
-        files = {file for c in self._watch.crashes if c["phase"] == "exit" for file in c["files"]}
-        for caller in (config.hook.pytest_sessionfinish, config.hook.pytest_terminal_summary):
-            for hook in caller.get_hookimpls():
-                file = getattr(getattr(hook.function, "__code__", None), "co_filename", "")
-                if file in files and not hook.function.__module__.startswith(
-                    ("_pytest", "_crashsite")
-                ):
-                    caller._remove_plugin(hook.plugin)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Wrapper:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import sys
 from contextlib import suppress
 from os import getpid, write
@@ -21,6 +22,11 @@ _KEEP_ORDER = {
     "numprocesses": "-n0",
 }
 """Options under which pytest leaves the order of its arguments, and the words that undo them."""
+
+
+def _steady(test: object) -> str:
+    """An id made by `repr` has another address in each process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(test))
 
 
 class Trial:
@@ -79,8 +85,10 @@ class Trial:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._planned:
-            by_id = {str(item.nodeid): item for item in session.items}
-            session.items[:] = [by_id[test] for test in trial.plan["tests"] if test in by_id]
+            by_id = {_steady(item.nodeid): item for item in session.items}
+            by_id |= {str(item.nodeid): item for item in session.items}
+            found = (by_id.get(test) or by_id.get(_steady(test)) for test in trial.plan["tests"])
+            session.items[:] = dict.fromkeys(filter(None, found))
         self._tell(trial.COLLECTED, {str(item.nodeid): str(item.path) for item in session.items})
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -102,6 +110,8 @@ class Trial:
             report = outcome.get_result()
             if report.when == "call" or not report.passed:
                 said = call.excinfo.exconly().partition("\n")[0][:500] if call.excinfo else ""
-                excused = hasattr(report, "wasxfail") and report.when == "call"
+                # `pytest.xfail()` leaves the test as a skip does; a marked one has run.
+                left = call.excinfo and call.excinfo.errisinstance(pytest.xfail.Exception)
+                excused = hasattr(report, "wasxfail") and report.when == "call" and not left
                 result = "passed" if excused else str(report.outcome)
                 self._tell(trial.RESULT, str(report.nodeid), report.when, result, said)

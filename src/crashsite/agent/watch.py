@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import boot, forking, link, position, protocol, pythonpath
+from . import boot, deadly_hooks, forking, link, position, protocol, pythonpath
 from .captured import CaptureFiles
 from .failures import Failures
 from .reporting import collection_failure
@@ -39,11 +39,12 @@ class Watch:
         self.coverage = SavedCoverage(self.session, self.marker)
         os.environ[protocol.OWNER] = str(os.getpid())
 
-    def succeed(self, order: dict[str, Any]) -> None:
+    def succeed(self, order: dict[str, Any], config: pytest.Config) -> None:
         """In a fork of the snapshot: become a process of our own."""
         self.crashes = order["crashes"]
         self._take_over()
         self.marker.enter(position.BETWEEN)
+        deadly_hooks.drop(config, self.crashes)
         self._files.renew()
         self.coverage.save()
 

@@ -56,6 +56,9 @@ class Workers:
     def worker_collectionfinish(self, original: Any, node: Any, **fields: Any) -> None:
         original(node, **fields)
         scheduler = self._controller.sched
+        # Without this, `--dist each` forgets the queue of a replacement that dies too.
+        if self._replacing and hasattr(scheduler, "_removed2pending"):
+            scheduler.node2collection.setdefault(node, list(fields["ids"]))
         # A worker runs a test only once it knows the next. A replacement is given one scope,
         # and waits for ever if that holds one test.
         if self._replacing and getattr(scheduler, "assigned_work", {}).get(node):

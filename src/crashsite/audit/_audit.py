@@ -59,6 +59,8 @@ def _audit(path: Path, cpu: Cpu | None, progress: Callable[[str], None]) -> Repo
             del image
         else:
             unchecked.append(Unchecked(name, why_not))
+    if path.is_dir() and not (outcomes or unchecked or any(path.rglob("*.whl"))):
+        raise UserError(f"{path} holds no wheel and no binary.")
     _excuse_chosen_files(outcomes)
     unchecked += [Unchecked(name, note) for name, o in outcomes.items() for note in o.notes]
     return Report(

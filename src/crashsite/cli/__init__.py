@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -117,5 +118,15 @@ def _crashsite() -> None:
     """
 
 
+def _shed_sanitizer() -> None:
+    """One that is preloaded for the tests would end our own process. Our children still get it."""
+    if preload := os.environ.pop("CRASHSITE_PRELOAD", None):
+        os.environ["LD_PRELOAD"] = preload
+    elif "san" in os.environ.get("LD_PRELOAD", "") and sys.platform == "linux":
+        os.environ["CRASHSITE_PRELOAD"] = os.environ.pop("LD_PRELOAD")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
 def main() -> None:
+    _shed_sanitizer()
     _crashsite(prog_name="crashsite")

@@ -43,10 +43,7 @@ def command(
         report = audit(path, target, baseline, _progress)
     finally:
         _progress("")
-    if as_json:
-        click.echo(to_json(report))
-    else:
-        show(describe(report, verbose=verbose))
+    show(to_json(report) if as_json else describe(report, verbose=verbose))
     sys.exit(1 if report.findings else 0)
 
 

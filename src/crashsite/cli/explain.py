@@ -1,5 +1,6 @@
 """`crashsite explain`."""
 
+import os
 import sys
 
 import click
@@ -31,6 +32,8 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     findings, alone = Findings(), True
     environments: list[Environment] = []
     for file in files:
+        if os.path.exists(inside := os.path.join(file, "crashes.json")):
+            file = inside
         name = "standard input" if file == "-" else file
         for log in read_logs(sys.stdin.buffer if file == "-" else file, name, knowledge):
             log.evidence = [redactor.record(evidence) for evidence in log.evidence]

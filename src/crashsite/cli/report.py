@@ -53,6 +53,6 @@ def command(
     if as_json:
         render.show(render.to_json(report))
     elif report.markdown:
-        click.echo(report.markdown.encode())  # Markdown is UTF-8, whatever the console is.
+        render.echo(report.markdown.encode())  # Markdown is UTF-8, whatever the console is.
     else:
         render.show(render.printable(request.outcome))

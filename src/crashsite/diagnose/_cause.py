@@ -41,6 +41,7 @@ _WHAT: dict[Kind, str] = {
 
 _NODE = re.compile(r"(?s)(?![-@]).*\.py")
 """An id that pytest can be given: it takes - and @ as options."""
+_UNTHROWN = re.compile("ure virtual|without an active exception")
 _ALONE = "Run it alone: "
 _DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
 _ADVICE: dict[Kind, tuple[str, ...]] = {
@@ -67,7 +68,7 @@ def explain(
     if rule and rule.certain:
         cause = f"{rule.cause}; it died{where}" if where and evidence.fatal else rule.cause
         said = gist(telling_line(rule, evidence)) or said
-    elif kind == "cpp-exception" and blamed.destructor:
+    elif kind == "cpp-exception" and blamed.destructor and not _UNTHROWN.search(said):
         cause = f"A C++ exception escaped the destructor {_describe(blamed.destructor)}"
         if blamed.culprit and blamed.culprit != blamed.destructor:
             cause += f"; it was thrown in {_describe(blamed.culprit)}"
@@ -109,6 +110,10 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
         if evidence.fault_address < _NULL_PAGE:
             return f"A null pointer was used (address {evidence.fault_address:#x})"
         return f"An invalid memory access (address {evidence.fault_address:#x})"
+    if kind == "cpp-exception" and "ure virtual" in (evidence.message or ""):
+        return "A pure virtual method was called, as on an object that is being destroyed,"
+    if kind == "cpp-exception" and "without an active exception" in (evidence.message or ""):
+        return "std::terminate was called with no exception, as when a thread is never joined,"
     if evidence.signal_code == "FPE_INTDIV":
         return "An integer division by zero, or of the lowest integer by -1,"
     if kind == "illegal-instruction" and (instruction := evidence.instruction):
@@ -175,13 +180,15 @@ def _advice(
     advice = list(rule.advice) if rule else []
     if rule and not known:
         advice.insert(0, f"Possible, but not shown: {rule.cause}.")
-    if is_node:
+    if is_node and not (environment.cpu or "").endswith("emulated"):
         advice.append(_ALONE + "{rerun}")
     trap = kind == "illegal-instruction" and is_trap(evidence)
     if kind == "illegal-instruction" and not trap:
         advice += older_cpu_checks(evidence, blamed, environment)
     if evidence.out_of_memory:
         advice.append("Use less memory or fewer parallel workers, or raise the memory limit.")
+    elif evidence.signal == "SIGPIPE":
+        advice.append("It wrote to a closed pipe or socket; see what undid Python's SIG_IGN.")
     elif not known:
         advice += () if trap else _ADVICE.get(kind, ())
         module = blamed.culprit.module if blamed.culprit else None

@@ -40,7 +40,7 @@ _WINDOWS_CODES: dict[int, tuple[str, Kind]] = {
 
 BUILT_IN = Knowledge(
     system_modules=(
-        r"(?:libc|libc_malloc_debug|libm|libdl|librt|libpthread|libutil)(?:-[\d.]+)?\.so",
+        r"(?:libc|libc_malloc_debug|libm|libdl|librt|libpthread|libutil)(?:-[\d.]+)?\.s",
         r"ld-|libc\.musl-|linux-vdso|\[vdso\]",
         r"lib(?:stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind)[.-]",
         r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault|libucs\.",
@@ -83,7 +83,7 @@ BUILT_IN = Knowledge(
         r"LogMessage|^c10::(?:Error|detail::torch)|^os__exit|^os_kill|^signal_raise_signal",
         r"^(?:__rustc::)?__r(?:g|dl)_oom$|::~(?:\w*Log|\w*Logger|Fatal\w*)$|::DieWithMessage$",
         r"::InvalidValueOrDie$|::Status::Abort$|^_Py_Fatal|^(?:std|__gnu_cxx)::",
-        r"__numba_parfor_gufunc_|^__gufunc__",
+        r"__numba_parfor_gufunc_|^__gufunc__|^__gthread_|^<.* as alloc::",
     ),
     python_noise=(
         r"[\\/](?:_pytest|pluggy|xdist|execnet|pytest|unittest|crashsite[\\/]agent)[\\/]",

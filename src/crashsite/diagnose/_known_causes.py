@@ -31,6 +31,14 @@ CAUSES = (
         advice=_NUMPY,
     ),
     KnownCause(
+        message=r"^symbol lookup error: ",
+        cause="A library called a function that none of those loaded has",
+        advice=(
+            "Rebuild it against the installed libraries, or install the versions it was built for.",
+            "Meet it at import instead: LD_BIND_NOW=1 {rerun}",
+        ),
+    ),
+    KnownCause(
         output=r"Cannot re-initialize (?:CUDA|XPU) in forked subprocess",
         cause="The process was forked after its parent had initialised the GPU",
         advice=_SPAWN,

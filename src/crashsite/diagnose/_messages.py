@@ -52,6 +52,7 @@ MESSAGE_KINDS: tuple[tuple[str, Kind], ...] = (
     (r"terminate called|terminating (?:due to|with) (?:uncaught|unexpected)", "cpp-exception"),
     (r"libc\+\+abi\S* terminat|Unhandled exception caught in c10|pure virtual", "cpp-exception"),
     (r"^Fatal Python error: ", "fatal-python-error"),
+    (r"^symbol lookup error: ", "abnormal-exit"),
 )
 
 _GISTS = (

@@ -17,7 +17,7 @@ _TORCH_BUILD = (
     r"(Is debug build|(?:CUDA|ROCM|XPU) used to build PyTorch|CPU capability usage"
     r"|(?:GCC|Clang|CMake|CUDA runtime|cuDNN|HIP runtime|MIOpen runtime) version): (.*)"
 )
-_NATIVE_BUILD = r"(?!py(?:h|pi|_|3?none|\d+_\d+$))\w*h[0-9a-f]{7}\w*|(?:cpu|cuda|mkl|py\d)\w*"
+_NATIVE_BUILD = r"(?!py(?:h|pi|_|3?none|\d+_\d+$))\w*h[0-9a-f]{7}\w*|(?:cpu|cuda|mkl|py\d)[\w.]*"
 
 Setter = Callable[[Environment, re.Match[str]], object]
 
@@ -110,8 +110,8 @@ _LINES: tuple[tuple[str, Setter], ...] = (
     (r"([\w.+-]+):(BOOL|STRING|FILEPATH|PATH|INTERNAL|STATIC|UNINITIALIZED)=(.*)", _cmake),
     (rf"(?:\[pip3?\] |\+ )?({_NAME})(?:\[.*?\])? ?===? ?({_VERSION})(?:$|[ ;])", _package),
     (rf"(?:\[pip3?\] )?({_NAME}) @ (\w[\w+]*://\S+)", _package),
-    (rf"(?:- )?({_NAME})=({_VERSION})=(\w+)$", _conda),
-    (rf"(?:\[conda\] )?({_NAME})\s+({_VERSION})\s+([a-z0-9]\w*)(?:\s+\S+)?$", _conda),
+    (rf"(?:- )?({_NAME})=({_VERSION})=([\w.]+)$", _conda),
+    (rf"(?:\[conda\] )?({_NAME})\s+({_VERSION})\s+([a-z0-9]\w*|py\d\.[\w.]+)(?:\s+\S+)?$", _conda),
     (rf"({_NAME})\s+(\d+(?:\.\w+)+[\w.!+]*|\d{{4,}})(?:\s+(?:/|[A-Z]:\\).*)?$", _package),
 )
 _SELECTIONS = ("PyTorch version", "[pip", "platform ", "Successfully inst", "Installed ")

@@ -13,7 +13,8 @@ _WELL_KNOWN = (
     r"|protobuf|lxml|pillow|matplotlib|scikit-(?:learn|image)|xgboost|lightgbm|catboost|shapely"
     r"|pyproj|rasterio|gdal|vtk|cffi|cython|cryptography|pydantic-core|orjson|greenlet|uvloop|pyzmq"
     r"|mpi4py|ray|tokenizers|safetensors|sentencepiece|jaxlib|onnx|vllm|xformers|flash-attn|av"
-    r"|torch|pytorch|torch(?:vision|audio|codec)|dpctl|dpnp|sip|tbb|umf|tcmlib|openblas|libgomp)$"
+    r"|torch|pytorch|torch(?:vision|audio|codec)|dpctl|dpnp|sip|tbb|umf|tcmlib|libgomp"
+    r"|(?:lib)?(?:openblas|c?blas|lapack))$"
     r"|(?:nvidia|cuda|cupy|rocm|intel|onemkl|dpcpp|mkl|tensorflow|onnxruntime|triton|pytorch-triton"
     r"|opencv|faiss|pyqt\d|pyside\d|shiboken\d|psycopg2?|llvm|jax-cuda\d+)(?:$|-)"
 )

@@ -36,6 +36,8 @@ class Commits(History):
         self._layer: Layer | None = None
         self._extras = untracked(self._root, ignored_too=not build)
         self.scripts = [str(self._root / path) for path in self._extras]
+        if not build and any(re.search(r"\.(?:so|pyd|dll|dylib)$", str(x)) for x in self._extras):
+            self.doubt = " Or give --build: without it, each commit runs your compiled files."
         if self._inside and git(self._root, "status", "--porcelain", "--untracked-files=no"):
             self.notes.append("Uncommitted changes to tracked files were left out of the search.")
 
@@ -105,6 +107,9 @@ class Commits(History):
         }
         plan.environ |= {"CRASHSITE_TREE": str(tree)}
         command = self._command
+        if "UV_PROJECT_ENVIRONMENT" in os.environ or re.search("--active", " ".join(command)):
+            # `uv run` would install the build tree into the user's own environment.
+            plan.environ["UV_NO_SYNC"] = "1"
         if self._build or re.search(_INSTALLS, " ".join(command)):
             self._layer = self._layer or Layer(folder / "environment", command)
             self._layer.apply(plan)
@@ -127,7 +132,10 @@ class Commits(History):
         except (OSError, subprocess.SubprocessError) as error:
             raise Broken(f"the build could not start: {error}") from None
         if done.returncode:
-            raise Broken(f"the build failed with status {done.returncode}: {complaint(done)}")
+            said = complaint(done)
+            if done.returncode == 127:
+                said += " (it runs in a copy of the checkout; name your environment by a full path)"
+            raise Broken(f"the build failed with status {done.returncode}: {said}".strip(": "))
 
     def _moved_list(self, value: str, tree: Path) -> str:
         return os.pathsep.join(self._place(path, tree) for path in value.split(os.pathsep))

@@ -19,6 +19,8 @@ class History(ABC):
     notes: list[str]
     scripts: Sequence[str] = ()
     """The user's own files that each candidate is run with."""
+    doubt = ""
+    """Why each candidate might be running the same code."""
 
     @abstractmethod
     def prepare(self, node: int, folder: Path) -> Trial:

@@ -27,7 +27,7 @@ def choose_target(options: Options) -> tuple[Target, Subject | None]:
     if what in ("group", "family", "crash", "failure"):
         return Target(what), None
     if not re.fullmatch(r"(?:f-)?[0-9a-f]+", what):
-        raise UserError(f"--match takes a group's or family's id, crash or failure, not {what!r}")
+        raise UserError(f"--match takes an id, `family`, `crash` or `failure`, not {what!r}")
     with existing_store(options) as store:
         if store:
             try:
@@ -44,6 +44,13 @@ def choose_target(options: Options) -> tuple[Target, Subject | None]:
     if len(what) != 10 or what.startswith("f-"):
         raise UserError(f"there is no store here that could hold {what!r}; name one with --store")
     return Target(ids=[what]), None  # As `explain` or `run --no-store` printed it.
+
+
+def recall_needs(options: Options, target: Target) -> None:
+    """For a crash that a search has just met, what an earlier `repro` found."""
+    with suppress(UserError), existing_store(options) as store:
+        if store:
+            target.learn_needs(store.subject(target.examples[0].group))
 
 
 def save(options: Options, group: str | None, kind: str, result: object) -> None:

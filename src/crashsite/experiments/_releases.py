@@ -33,6 +33,9 @@ class Releases(History):
             self._name = str(canonicalize_name(package.strip(), validate=True))
         except InvalidName:
             raise UserError(f"{package!r} is not a package's name") from None
+        for folder in folders:
+            if ":" not in folder[2:] and not os.path.exists(folder):
+                raise UserError(f"--find-links: there is no {folder}")
         self._command, self._python = command, python_of(command)
         self._pip = Pip(self._python, indexes, folders)
         listed = self._pip.versions(self._name)

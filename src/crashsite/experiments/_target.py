@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from crashsite.analysis.likeness import related, same
 from crashsite.experiments._outcome import Outcome, Result
-from crashsite.model import Crash, Subject
+from crashsite.model import Crash, Reproduction, Subject
 from crashsite.redact import Redactor
 
 _NO_RUN = {125: "status 125", 126: "not executable", 127: "command not found"}
@@ -34,6 +34,8 @@ class Target(Struct):
     """Where it has been seen. A run that reaches none of them counts for nothing."""
     phase: str | None = None
     rebuilt: bool = False
+    needs: list[str] = []
+    """The tests and imports that `repro` found must come first."""
 
     @property
     def stop_at(self) -> list[str]:
@@ -42,6 +44,11 @@ class Target(Struct):
 
     def expect(self, subject: Subject) -> None:
         self.tests, self.phase = list(subject.trend.tests), subject.crash.phase
+        self.learn_needs(subject)
+
+    def learn_needs(self, subject: Subject) -> None:
+        if (repro := subject.result("repro", Reproduction)) and repro.minimal:
+            self.needs = [test for test in repro.tests if test not in subject.trend.tests]
 
     def matches(self, crash: Crash) -> bool:
         if self.mode in ("crash", "failure") or not (self.ids or self.examples):
@@ -104,10 +111,27 @@ class Target(Struct):
             name = self.tests[0] if self.tests else "the tests"
             why = _told(reasons[0]) if reasons else _status(outcome)
             return Verdict("void", f"{name} never ran ({why})")
+        if lack := self._unprepared(outcome):
+            return Verdict("void", lack)
         if not bad:
             return Verdict("clean")
         form = bad[0].said if bad[0].outcome == "crashed" else re.split("[ :]", bad[0].said)[0]
         return Verdict("other", _told(bad[0]), form)
+
+    def _unprepared(self, outcome: Outcome) -> str | None:
+        """What is collected must get its turn. A test that is gone may be the fix, or too new."""
+        sessions = outcome.sessions.values()
+        started = [test for session in sessions for x in session.started.values() for test in x]
+        collected = [test for session in sessions for test in session.collected]
+        if not self.tests and not outcome.crashes and (left := set(collected) - set(started)):
+            return f"pytest stopped before {min(left)}"
+        for need in self.needs:
+            if spoilt := [r for r in outcome.results if r.node == need and _never_began(r)]:
+                return f"it needs {need} to run first ({_told(spoilt[0])})"
+            victims = (at for at, test in enumerate(started) if among(test, self.tests))
+            if need in collected and need not in started[: max(victims, default=None)]:
+                return f"it needs {need} to run first"
+        return None
 
     def _reached(self, outcome: Outcome, own: list[Result]) -> bool:
         """Whether the run got as far as the crash would."""

@@ -9,11 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from crashsite.analysis.bisection import Course
+from crashsite.diagnose import advice_for
 from crashsite.experiments._bench import Bench, Options, Spent, open_bench
 from crashsite.experiments._commits import Commits
 from crashsite.experiments._diary import Diary, Entry, open_diary
 from crashsite.experiments._history import Broken, History
-from crashsite.experiments._records import choose_target, save
+from crashsite.experiments._records import choose_target, recall_needs, save
 from crashsite.experiments._target import Target
 from crashsite.model import Bisection, Skip
 
@@ -55,7 +56,7 @@ def bisect(
         open_diary((history.names, span[2:], how), restart=restart) as diary,
         open_bench(options, runs or BUDGET) as bench,
     ):
-        search = _Search(history, diary, bench, target, rate)
+        search = _Search(options, history, diary, bench, target, rate)
         result = search.run()
         diary.worth_keeping = search.spent
     group = subject.id if subject else result.crash.group if result.crash else None
@@ -66,8 +67,15 @@ def bisect(
 
 class _Search:
     def __init__(
-        self, history: History, diary: Diary, bench: Bench, target: Target, rate: float | None
+        self,
+        options: Options,
+        history: History,
+        diary: Diary,
+        bench: Bench,
+        target: Target,
+        rate: float | None,
     ) -> None:
+        self._options = options
         self._history, self._diary, self._bench, self._target = history, diary, bench, target
         self._course = Course(history.parents, rate)
         self._result = Bisection(notes=history.notes)
@@ -92,7 +100,8 @@ class _Search:
         if course.crashed.total() and self._target.examples:
             crash = self._target.examples[0]
             stack = [replace(f, file=self._history.source(f.file)) for f in crash.python_stack]
-            result.crash = replace(crash, python_stack=stack)
+            advice = advice_for(crash.advice, [*self._target.needs, crash.test or ""])
+            result.crash = replace(crash, python_stack=stack, advice=advice)
         result.good_error = course.failures.get(0)
         result.skipped = [
             Skip(self._history.names[n], x) for n, x in sorted(course.skipped.items())
@@ -139,6 +148,8 @@ class _Search:
             self._run_seconds += weight * (outcome.seconds - self._run_seconds)
             known = deepcopy(self._target)
             verdict = self._target.judge(outcome)
+            if self._target.examples and not known.examples:
+                recall_needs(self._options, self._target)
             learnt = self._target if self._target != known else None
             self._note(Entry(node, verdict.state, verdict.why, verdict.form, learnt))
 
@@ -152,7 +163,7 @@ class _Search:
         if course.crashed[0]:
             return (
                 f"the good end {label(0)} crashes too ({course.crashed[0]} of "
-                f"{course.counted[0]} runs). Choose an older one."
+                f"{course.counted[0]} runs). Choose an older one.{self._history.doubt}"
             )
         if course.crashed[bad]:
             return None

@@ -77,8 +77,7 @@ class _Check:
         result.differences = obstacles(subject, self._here)
         repro = subject.result("repro", Reproduction)
         same_command = repro and repro.command == Redactor().command(self._options.command)
-        if repro and repro.minimal and not same_command:
-            self._needed = [test for test in repro.tests if test not in subject.trend.tests]
+        self._needed = [] if same_command else self._target.needs
         if result.rate is None:
             result.rate, source = _recorded_rate(subject, repro, alone=bool(same_command))
             if result.rate:
@@ -116,7 +115,8 @@ class _Check:
             return result
         if self._skipped and not self._target.tests:
             count, first = len(self._skipped), self._skipped[0]
-            result.notes.append(f"Nothing is shown of {count} skipped tests, such as {first}.")
+            more = f" and {count - 1} more" * (count > 1)
+            result.notes.append(f"Skipped, and so not checked: {first}{more}.")
         if result.runs:
             result.bound = upper_bound(0, result.runs)
             result.confidence = 1 - (1 - result.rate) ** result.runs if result.rate else 0.95
@@ -175,7 +175,7 @@ def _function(test: str) -> str:
 
 def _absent(needed: list[str], outcome: Outcome) -> str | None:
     """The first of these tests and test files that the run left out."""
-    seen = [result.node for result in outcome.results if result.outcome != "skipped"]
+    seen = [result.node for result in outcome.results]
     seen += [file for session in outcome.sessions.values() for file in session.files.values()]
     return next((test for test in needed if not any(among(x, [test]) for x in seen)), None)
 

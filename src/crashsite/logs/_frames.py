@@ -15,7 +15,7 @@ _NEAR = 512
 _NAMELESS = re.compile(r"\?+$|<?\(?unknown|<null>|___lldb_unnamed|0x[0-9a-fA-F]+$|0$|<redacted>")
 _TRAMPOLINE = re.compile(
     r"_sigtramp$|<signal handler called>|__restore_rt$|__kernel_(?:rt_sigreturn|sigtramp)"
-    r"|KiUserExceptionDispatch"
+    r"|KiUserExceptionDispatch|for__signal_handl"
 )
 _DELIVERS_SIGNALS = re.compile(r"lib(?:c|pthread)[.-]|ld-musl|linux-(?:vdso|gate)")
 

@@ -6,7 +6,7 @@ from crashsite.logs._echoes import Seen, continues, is_echo, is_late_proof
 from crashsite.logs._incident import Incident, manner
 from crashsite.logs._lines import Window
 from crashsite.logs._placing import settle
-from crashsite.logs._progress import OUTSIDE, REPORTING, function_of, place_before
+from crashsite.logs._progress import OUTSIDE, REPORTING, Place, function_of, place_before
 from crashsite.logs._sighting import DYING, STATUS, Sighting, Teller
 from crashsite.logs._words import last_words
 from crashsite.logs._workers import Workers
@@ -21,6 +21,8 @@ class Incidents:
     def __init__(self, window: Window, knowledge: Knowledge) -> None:
         self.all: list[Incident] = []
         self.place = OUTSIDE
+        self.stopped_at: Place | None = None
+        """Where the tests were when they were asked to stop."""
         self.floor = 0
         """The offset up to which `place` is true."""
         self._window, self._knowledge, self._moves = window, knowledge, 0
@@ -48,6 +50,8 @@ class Incidents:
             else:
                 self._begin(seen)
         if sighting.teller is Teller.SHELL or sighting.final:
+            if evidence.signal == "SIGTERM" and not evidence.fatal:
+                self.stopped_at = self.place
             self.place = OUTSIDE
 
     def finish(self) -> None:

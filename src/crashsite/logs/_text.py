@@ -10,7 +10,7 @@ from crashsite.logs._incidents import Incidents
 from crashsite.logs._lines import Line, Window
 from crashsite.logs._log import Log
 from crashsite.logs._own import besides, diagnosed
-from crashsite.logs._progress import place_before
+from crashsite.logs._progress import OUTSIDE, place_before
 from crashsite.logs._scan import Scan
 from crashsite.logs._sighting import OWN, Sighting
 from crashsite.logs.formats import FORMATS, reader
@@ -103,11 +103,14 @@ def _survived(incidents: Incidents) -> list[str]:
 
 def _stopped(window: Window, end: int, incidents: Incidents) -> list[str]:
     place = place_before(window, end, incidents.floor, "", incidents.place)
+    asked = (place is None or place == OUTSIDE) and incidents.stopped_at
+    place = asked or place
     died = any(i.evidence.fatal and not i.evidence.role for i in incidents.all[-1:])
     if died or not place or place.state not in ("collecting", "collected", "running", "between"):
         return []
     where = place.test or place.file
     at = f"{'in' if place.state == 'running' else 'after'} {where}" if where else "in mid-run"
     cancelled = window.find("operation was canceled", end - 65536, end) is not None
-    why = "the job was cancelled" if cancelled else "nothing in it says why"
+    why = "it was sent SIGTERM" if asked else "nothing in it says why"
+    why = "the job was cancelled" if cancelled else why
     return [f"The log stops {at}; {why}."]

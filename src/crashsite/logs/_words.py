@@ -50,6 +50,9 @@ _SAYINGS = (
     ),
     _Saying("Assertion", r"Assertion failed: (?:.*, file .*, line \d+\.?|.* \(\S+: \w+: \d+\))$"),
     _Saying("Assertion", r"Inconsistency detected by ld\.so: "),
+    _Saying("failed assertion", r"[^\s/:]+:\d+: failed assertion `"),  # Metal
+    _Saying("lookup error", r"(?<=: )symbol lookup error: .*undefined symbol: "),
+    _Saying("Could not load", r"^Could not load (?:library|symbol) .*\. Error: ", False),  # cuDNN
     _Saying("panicked at", _PANIC, False, more=3),
     _Saying("overflowed its", r"thread '[^']*'(?: \(\d+\))? has overflowed its stack"),
     _Saying("bytes failed", r"memory allocation of \d+ bytes failed$"),

@@ -1,6 +1,6 @@
 """Records in, text out."""
 
-from crashsite.render._console import show
+from crashsite.render._console import echo, show
 from crashsite.render._environment import comparison, environment_summary
 from crashsite.render._groups import overview, subject
 from crashsite.render._rank import by_harm, ranked
@@ -15,6 +15,7 @@ __all__ = [
     "comparison",
     "coverage_line",
     "describe",
+    "echo",
     "environment_summary",
     "headline",
     "overview",

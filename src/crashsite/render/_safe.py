@@ -35,7 +35,7 @@ def requoted(command: str) -> str:
 
 def printable(text: str) -> str:
     """`text` as one line that only shows."""
-    return _ACTIVE.sub(_escape, text.replace("\n", " "))
+    return _ACTIVE.sub(_escape, text.replace("\n", " ").replace("\t", " "))
 
 
 def _escape(match: re.Match[str]) -> str:

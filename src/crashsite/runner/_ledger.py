@@ -13,11 +13,12 @@ import click
 import msgspec
 
 from crashsite import environment, render
+from crashsite.agent import protocol
 from crashsite.agent.position import Position
 from crashsite.config import load_knowledge
 from crashsite.diagnose import BUILT_IN, diagnose
 from crashsite.errors import UserError
-from crashsite.model import Crash, Environment, Evidence, Findings
+from crashsite.model import Crash, Environment, Evidence, Findings, PythonFrame
 from crashsite.redact import Redactor
 from crashsite.runner._output import write_findings
 from crashsite.runner._processes import Process
@@ -33,7 +34,7 @@ _QUICK_WRITE = 0.02
 class Ledger:
     def __init__(self, run: Run, out: str) -> None:
         self._run, self._out = run, out
-        self._redactor = Redactor()
+        self._redactors = {0: Redactor()}
         self._crashes: list[Crash] = []
         self._once: set[tuple[object, ...]] = set()
         self._environments: dict[int, Environment] = {}
@@ -45,6 +46,12 @@ class Ledger:
         except UserError as error:
             self._knowledge = BUILT_IN
             run.note(f"The project's settings were not used: {error}")
+
+    @property
+    def _redactor(self) -> Redactor:
+        if (count := len(self._run.variables)) not in self._redactors:
+            self._redactors = {count: Redactor(others=self._run.variables)}
+        return self._redactors[count]
 
     def add_death(
         self, process: Process, status: int, place: Position | None, starved: bool
@@ -93,6 +100,7 @@ class Ledger:
             "summary": f"crashsite: {kind}: {render.printable(crash.cause)}",
             "output": {},
             "files": [frame.file for frame in evidence.python_stack],
+            "hooks": [(f.file, f.function) for f in evidence.python_stack if _is_reporting(f)],
         }
 
     def _environment_of(self, process: Process | None) -> Environment:
@@ -182,6 +190,10 @@ class Ledger:
                     click.echo(
                         f"crashsite: no job summary was written: {error.strerror}.", err=True
                     )
+
+
+def _is_reporting(frame: PythonFrame) -> bool:
+    return frame.function in protocol.REPORTING_HOOKS
 
 
 def _is_pytest(evidence: Evidence) -> bool:

@@ -62,6 +62,10 @@ class Requests:
         self._run.locate(process)
         if process.role() == "main" and not self._run.sessions:
             self._run.interpreter = process.interpreter
+        self.variables(request)
+
+    def variables(self, request: Message) -> None:
+        self._run.variables.update(request.get("variables", {}).items())
 
     def begin(self, request: Message) -> int | None:
         process = self._sender

@@ -56,6 +56,8 @@ class Run:
         self.sessions: dict[int, Session] = {}
         self.notes: list[str] = []
         self.interpreter: dict[str, object] = {}
+        self.variables: set[tuple[str, str]] = set()
+        """Each that a Python of the command has had."""
         self.interrupts: dict[int, float] = {}
         self.root = Process(0, None)
         self.status: int | None = None
@@ -213,4 +215,5 @@ def _undiagnosed(place: position.Position | None, status: int) -> dict[str, obje
         "summary": text,
         "output": {},
         "files": [],
+        "hooks": [],
     }

@@ -40,7 +40,7 @@ class Session:
         self.keeper: Process | None = None if self.in_place else first
         self.snapshot: Process | None = None
         self.crashes: list[dict[str, Any]] = []
-        """Those that a successor must know: the last one, and each that is in no test."""
+        """Those that a successor must know: the last one, and each outside a test's own code."""
         self.crashed_tests: list[str] = []
         self.cases: dict[str, dict[str, str]] = {}
         """The parameters of each case of those tests' functions."""
@@ -109,7 +109,9 @@ class Session:
             line.send({"crashes": self.crashes})
 
     def remember(self, crash: dict[str, Any]) -> None:
-        kept = [c for c in self.crashes if c["phase"] == "collection" or not c["test"]]
+        kept = [
+            c for c in self.crashes if c["phase"] == "collection" or c["hooks"] or not c["test"]
+        ]
         self.crashes = [*(c for c in kept if c["text"] != crash["text"]), crash]
 
     def ended(self, process: Process, status: int, place: position.Position | None) -> None:

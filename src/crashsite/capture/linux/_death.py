@@ -11,6 +11,7 @@ from crashsite.capture.linux._ptrace import CPU, Fault, Registers
 FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _HANDLER_STACK = 1 << 17
 _HANDLER_SECONDS = 60
+_AT_ONCE = 2
 _LARGEST_PROBE = 1 << 16
 
 
@@ -55,10 +56,15 @@ def first_fault(death: Death, memory: _proc.Memory) -> Fault | None:
         return death.fault
     last = death.thread.registers[CPU.sp], death.thread.registers[CPU.pc]
     first, (sp, pc) = death.fault, last
+    wiped = False
     for fault, place in reversed(recent):
         # The same place again: the handler returned, or found no stack to run on.
         if place != (sp, pc) and struct.pack("QQ", *place) not in memory.read(sp, _HANDLER_STACK):
-            break
+            # A second handler that overflows the first one's stack wipes those frames.
+            prompt = first and first.signal == fault.signal and first.time - fault.time < _AT_ONCE
+            if not (prompt and (wiped or fault.sender is not None)):
+                break
+            wiped = fault.sender is not None
         first, (sp, pc) = fault, place
     return first
 

@@ -6,21 +6,26 @@ from functools import cache
 from crashsite.logs._sighting import Reader
 
 FORMATS: dict[str, tuple[str, ...]] = {
-    "own": ("-record/1 ", "gnature  "),
+    "own": ("-record/1 ", "ause      "),
     "faulthandler": ("Fatal ", "fatal ", "Timeout ", "ll first)"),
     "timeouts": ("Timeout ", "ximum ", "med out ", "k longer than"),
     "sanitizer": ("Sanitizer",),
     "backtrace": ("*** ", "ll first)", "Abort", "gnal"),
+    "valgrind": ("rminat",),
+    "fortran": ("gnal", " SIG"),
     "gdb": ("gnal", "#0  ", "dumped"),
     "lldb": ("p reason = ",),
     "macos": ("n Type:", "Crashed:"),
     "windows": ("Faulting ", "c0000", "C0000", "e06d7363"),
     "kernel": ("gfault at", "traps: ", "Killed", "oom-kill", "oom_kill"),
-    "children": ("rminat", "crashed w", "gnal", "xited ", "xit ", "died ", "urncode", "xitcode"),
+    "children": (
+        *("rminat", "crashed w", "gnal", "xited ", "xit ", "died ", "urncode", "xitcode"),
+        *("us error", " SIG"),
+    ),
     "runtime": (
         *("rminat", "Abort", "aborting", "Assertion ", "panicked", "k failed", "(): ", "orrupt"),
         *("*** ", "Fatal ", "fatal ", "OMP: Error", "CUDA error", "HIP error", "cudaError"),
-        *("_ERROR_", "GPU node", "n fault"),
+        *("_ERROR_", "GPU node", "n fault", "ookup error", "ure virtual", "shing instead"),
     ),
     "status": (
         *("n fault", "Abort", "us error", "llegal ", "g point e", "Trace/", "Killed", "dumped"),

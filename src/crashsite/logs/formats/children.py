@@ -25,6 +25,8 @@ _CHILDREN = (
     rf"{_RAISED}CalledProcessError: Command .* exit status (?P<code>{CODE})",
     rf"{_RAISED}ProcessExitedException: process \d+ terminated with signal (?P<signal>SIG[A-Z]+)",
     rf"{_RAISED}WorkerLostError.*Worker exited prematurely: signal (?P<signal>\d+)",
+    r"Unexpected (?P<signal>bus error|segmentation fault) encountered in worker",
+    r"\] Worker \(pid:\d+\) was sent (?P<signal>SIG[A-Z]+)!",  # gunicorn
     r"running the test CRASHED with signal (?P<signal>\d+)",
     r"^E +\+ +where (?P<code>-\d{1,2}|322122\d{4}) = .*\.(?:returncode|exitcode)$",
     r"A worker died or was killed while executing a task|The actor is dead because its worker",
@@ -55,7 +57,7 @@ def read(window: Window, line: Line) -> Sighting | None:
         signal = signal_named(parts.get("signal") or "")
         evidence = from_status(parts["code"]) if parts.get("code") else from_signal(signal)
         evidence.fatal = evidence.fatal or "DataLoader" in line.text
-    if "out of shared memory" in line.text:
+    if "shared memory" in line.text:
         evidence.output = line.text
     evidence.role = "child"
     return Sighting(Teller.PARENT, evidence, line.start, line.end)

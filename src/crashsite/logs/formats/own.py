@@ -34,23 +34,24 @@ def read(window: Window, line: Line) -> Sighting | None:
         return Sighting(
             Teller.RECORD, record.crash, line.start, end, environment=record.environment
         )
-    signature = re.match(_SIGNATURE, line.text)
-    return _block(window, line, signature) if signature else None
+    return _block(window, line) if re.match(r"cause {2,}", line.text) else None
 
 
-def _block(window: Window, line: Line, signature: re.Match[str]) -> Sighting | None:
-    texts = []
-    for earlier in islice(window.before(line.start), 2000):
-        texts.append(earlier.text)
-        if re.match(r"cause {2,}", earlier.text) or re.match(_SIGNATURE, earlier.text):
-            break
-    else:
-        return None
-    above = next(window.before(earlier.start), None)
+def _block(window: Window, line: Line) -> Sighting | None:
+    """Taken whole from its first row, so that no other reader meets the message in it."""
+    above = next(window.before(line.start), None)
     if not above or not (headline := re.search(_HEADLINE, _unescaped(above.text))):
         return None
-    texts.reverse()
-    end = line.end
+    texts = [line.text]
+    for last in islice(window.after(line.end), 2000):
+        if signature := re.match(_SIGNATURE, last.text):
+            break
+        if re.match(r"cause {2,}", last.text):
+            return None
+        texts.append(last.text)
+    else:
+        return None
+    end = last.end
     # Where indentation is lost, advice can be told from other text only by the row below it.
     below = takewhile(lambda x: "crashsite: " not in x.text, islice(window.after(end), 8))
     last_row = max((x.start for x in below if x.text.startswith("also in  ")), default=0)
