@@ -671,3 +671,37 @@ sample(
     + "".join(f"#{n}  0x02 in walk (n={999 - n}) at a.c:3\n" for n in range(1, 20)),
     {"kind": "stack-overflow"},
 )
+for name, line, kind in [
+    ("srun", "srun: error: n1: task 3: Illegal instruction", "illegal-instruction"),
+    ("Bazel", "FAIL: //py:a_test (Segmentation fault) (see /x/test.log)", "segfault"),
+    ("CTest", "3/9 Test #3: bindings ......***Exception: SegFault  0.52 sec", "segfault"),
+    ("CTest, abort", "3/9 Test #3: b ...Subprocess aborted***Exception:   0.52 sec", "abort"),
+    ("Go's child", "Runtime exited with error: signal: bus error", "bus-error"),
+    ("Go", "[signal SIGSEGV: segmentation violation code=0x1 addr=0x0 pc=0x7f]", "segfault"),
+    ("uWSGI", "!!! uWSGI process 27 got Segmentation Fault !!!", "segfault"),
+    ("ROOT", " *** Break *** segmentation violation", "segfault"),
+    ("PETSc", "[0]PETSC ERROR: Caught signal number 8 FPE: divide by zero", "arithmetic"),
+]:
+    sample(name, f"{line}\n", {"kind": kind})
+sample(
+    "the JVM",
+    f"{START}{READ} #\n#  SIGSEGV (0xb) at pc=0x00007f2b, pid=77, tid=77\n#\n"
+    "# Problematic frame:\n# C  [_bridge.so+0x5a234]  Peer::name()+0x14\n#\n"
+    "Aborted (core dumped)\n",
+    {"signature": "segfault: _bridge!Peer::name", "test": READ},
+)
+sample(
+    "a library's own last line",
+    "Tcl_AsyncDelete: async handler deleted by the wrong thread\nAborted (core dumped)\n",
+    {"kind": "abort", "cause": "deleted by the wrong thread"},
+)
+sample(
+    "a warning is no last line",
+    "WARNING: could not open the cache\nAborted (core dumped)\n",
+    {"message": None},
+)
+sample(
+    "OpenBLAS",
+    "OpenBLAS blas_thread_init: pthread_create failed for thread 3 of 64\nSegmentation fault\n",
+    {"cause": "OpenBLAS had more threads"},
+)

@@ -39,6 +39,12 @@ CAUSES = (
         ),
     ),
     KnownCause(
+        output=r"OpenBLAS ?: .*too many memory regions|OpenBLAS blas_thread_init: .*failed",
+        kinds=_FAULTS,
+        cause="OpenBLAS had more threads than it, or this system, allows",
+        advice=("Give it fewer: OPENBLAS_NUM_THREADS=4 {rerun}",),
+    ),
+    KnownCause(
         output=r"Cannot re-initialize (?:CUDA|XPU) in forked subprocess",
         cause="The process was forked after its parent had initialised the GPU",
         advice=_SPAWN,

@@ -34,6 +34,7 @@ class Incident:
         self.tellers = {first.teller}
         self.noteworthy = first.noteworthy
         self.outlived = first.outlived
+        self._then_aborts = first.then_aborts
 
     @property
     def concluded(self) -> bool:
@@ -48,6 +49,8 @@ class Incident:
         """Whether both can be the same end of one process."""
         own, ours, theirs = self.evidence, manner(self.evidence), manner(later)
         if theirs in (None, ours) or own.stated_kind == "timeout":
+            return True
+        if self._then_aborts and theirs == "abort":
             return True
         if not own.fatal:
             # Only an abort confirms a panic, or a C++ exception on Windows.

@@ -8,9 +8,11 @@ from crashsite.logs._lines import Window
 from crashsite.logs._placing import settle
 from crashsite.logs._progress import OUTSIDE, REPORTING, Place, function_of, place_before
 from crashsite.logs._sighting import DYING, STATUS, Sighting, Teller
-from crashsite.logs._words import last_words
+from crashsite.logs._words import complaint, last_words
 from crashsite.logs._workers import Workers
 
+_FIRST_HAND = (Teller.PYTHON, Teller.SHELL)
+"""Those that speak right after the process's last line."""
 _RECENT = 50
 """How many earlier incidents are tried, which keeps the work linear."""
 
@@ -116,6 +118,8 @@ class Incidents:
             evidence.output = evidence.output or output_before(seen)
             if sighting.teller is not Teller.RUNTIME and manner(evidence) in ("abort", None):
                 evidence.message = evidence.message or last_words(evidence.output or "")
+                if evidence.signal in ("SIGABRT", "SIGTRAP") and sighting.teller in _FIRST_HAND:
+                    evidence.message = evidence.message or complaint(evidence.output or "")
         self.all.append(Incident(sighting, self.place, seen.moves, seen.writer))
         self._index(self.all[-1])
 

@@ -52,6 +52,8 @@ class Sighting(Struct):
     """Whether to report it even if nothing died."""
     outlived: bool = False
     """Whether the process is seen to go on."""
+    then_aborts: bool = False
+    """Whether its teller ends the process by an abort, whatever the fault was."""
     final: bool = False
     """Whether it is the status of a whole CI step."""
     test_stack: list[PythonFrame] = []

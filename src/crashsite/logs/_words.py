@@ -99,6 +99,8 @@ _EFFECT = re.compile(
     r"terminate called (?:without|recursively)|thread (?:caused|panicked while)|fatal runtime error"
     r"|Abort was called|Unhandled exception caught"
 )
+_COMPLAINS = r"(?i)\b(?:error|failed|fatal|cannot|could not|unable to|wrong)\b|_ASSERT\b"
+_OF_NO_DEATH = r"(?i)\b(?:info|debug|warn(?:ing)?|passed|exit)\b|\w+Warning|\.py::|^[+>E] |^FAIL"
 _RECENT = 12
 
 
@@ -149,6 +151,13 @@ def join_words(earlier: str | None, later: str) -> str:
         # A kernel's assertion is the cause of the device-side assert that the host reports.
         return earlier if "thread: [" in later else f"{earlier.splitlines()[0]}\n{later}"
     return later
+
+
+def complaint(text: str) -> str | None:
+    """Its last line, if that tells of an error: many a library aborts after one of its own."""
+    line = text.rpartition("\n")[2]
+    told = re.search(_COMPLAINS, line) and not re.search(_OF_NO_DEATH, line)
+    return line if told and not re.match(_ENDS_MESSAGE, line) else None
 
 
 def last_words(text: str) -> str | None:

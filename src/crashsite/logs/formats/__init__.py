@@ -13,6 +13,7 @@ FORMATS: dict[str, tuple[str, ...]] = {
     "backtrace": ("*** ", "ll first)", "Abort", "gnal"),
     "valgrind": ("rminat",),
     "fortran": ("gnal", " SIG"),
+    "jvm": (" SIG", "c0000"),
     "gdb": ("gnal", "#0  ", "dumped"),
     "lldb": ("p reason = ",),
     "macos": ("n Type:", "Crashed:"),
@@ -30,7 +31,8 @@ FORMATS: dict[str, tuple[str, ...]] = {
     "status": (
         *("n fault", "Abort", "us error", "llegal ", "g point e", "Trace/", "Killed", "dumped"),
         *("zsh: ", "xit ", "xitcode", "xited ", "h code ", "rn code", "urncode", "gnal", " SIG"),
-        *("-107374", "322122", "c0000", "C0000", "*** ", "abort  ", "killed  "),
+        *("-107374", "322122", "c0000", "C0000", "*** ", "abort  ", "killed  ", "**Exc"),
+        "n Fault",
     ),
     "failures": ("- Captured ", "ThreadExc", " _feed", " _bootstrap"),
 }
@@ -46,8 +48,8 @@ FOLLOWED_BY = {
     "Timeout ": r"[(+>]",
     "ximum ": "execution|time",
     "med out ": r"after|\(after",
-    "*** ": r"SIG|Check|Process|error|stack|buffer|Term|\[",
-    "gnal": r"s\.SIG|:? (?:\d|SIG|Seg|Bus|Abo|Ill|Flo|Kil|Tra|\*)",
+    "*** ": r"SIG|Check|Process|error|stack|buffer|Term|Break|\[",
+    "gnal": r"s\.SIG|:? (?:\d|SIG|number|\*|(?i:Seg|Bus|Abo|Ill|Flo|Kil|Tra))",
     "k failed": ":",
     "llegal ": "inst|hard",
     "Abort": "ed|Handler| trap| was",

@@ -39,9 +39,19 @@ _MAKE = (rf"g?make(?:\[\d+\])?: \*\*\* \[.*\] (?:Error {_CODE}|{_NAME})",)
 _SIGNALLED = (
     r"(?i:(?:killed|terminated|interrupted|crashed|died|exited|exiting|failed|aborted|stopped)"
     r"(?: \w+)? (?:by|with|on|due to|from)|received|caught|got|uncaught target|fatal)"
-    rf"(?:(?i: (?:fatal |the )?signal:? )|(?: <Signals\.| )(?=SIG))(?P<signal>{SIGNAL})",
+    rf"(?:(?i: (?:fatal |the )?signal(?::| number)? )|(?: <Signals\.| )(?=SIG))"
+    rf"(?P<signal>{SIGNAL})",
     r"(?:Signal:?|code=(?:dumped|killed),|EXIT STRING: .*\(signal|\(signal:) (?:status=)?"
     r"(?P<signal>\d+)(?: \((?:SIG\w+\) received|[A-Z]{3,4}\))|/|\)|, SIG)",
+)
+_LAUNCHED = (
+    rf"srun: error: \S+ tasks? [\d,-]+: {_NAME}$",
+    rf"FAIL: @*\S*//\S+ (?:\(shard .*?\) )?\({_NAME}\) \(see ",  # Bazel
+    r"Test +#\d+: .*(?:\*\*\*Exception: (?=[A-Z])|Subprocess (?=aborted))(?P<signal>[A-Za-z]+)",
+    rf"(?<=: )signal: {_NAME}(?: \(core dumped\))?$",  # Go's word for a child's death
+    r"(?<=^\[)signal (?P<signal>SIG[A-Z]+): .* pc=0x",  # and for its own
+    rf"!!! uWSGI process \d+ got {_NAME} !!!",
+    rf"\*\*\* Break \*\*\* (?P<signal>segmentation violation|{DESCRIPTION})",  # ROOT
 )
 _EXITED = (
     rf"(?:{_ENDED}.{{0,300}}?|^|\()(?i:\b(?:exit[ _]?(?:code|status|value)|return[ _]?code)"
@@ -52,11 +62,18 @@ _TABLE = (
     (Teller.SHELL, ("fault", "abort", "bus e", "instruction", "point e", "trap", "killed"), _SHELL),
     (Teller.WRAPPER, ("exit",), _FINAL),
     (Teller.WRAPPER, ("make",), _MAKE),
+    (Teller.WRAPPER, ("srun", "(see ", "***", "signal", "!!!"), _LAUNCHED),
     (Teller.WRAPPER, ("sig", "code="), _SIGNALLED),
     (Teller.WRAPPER, ("exit", "code"), _EXITED),
     (Teller.WRAPPER, ("-107374", "322122"), (r"^(?P<code>-?\d{10})$",)),
 )
 """Patterns are tried, and so compiled, only for a line that holds one of their hints."""
+_OWN_NAMES = {
+    **dict.fromkeys(("SegFault", "segmentation violation"), "SIGSEGV"),
+    "Illegal": "SIGILL",
+    "Numerical": "SIGFPE",
+}
+"""CTest's and ROOT's."""
 _PROGRESS = r"(?:PASSED|FAILED|SKIPPED|XFAIL|\d+%\])?"
 """What a shell's first word can be glued to."""
 _HELPERS = r"(?:\(core dumped\) +)?(?:\S*/)?(?:Xvfb|sleep|tail|watch|nohup|\w*-server|ssh-agent)\b"
@@ -83,7 +100,8 @@ def _sighting(window: Window, line: Line, match: re.Match[str], teller: Teller) 
     if parts.get("code"):
         evidence = from_status(parts["code"])
     else:
-        evidence = from_signal(signal_named(parts.get("signal") or ""))
+        name = parts.get("signal") or ""
+        evidence = from_signal(_OWN_NAMES.get(name) or signal_named(name))
     if not (evidence.signal or evidence.exit_code) or re.match(_SERVICE, line.text):
         return None
     if evidence.signal == "SIGKILL" and re.match(_HELPERS, parts.get("command") or ""):
