@@ -217,10 +217,11 @@ def test_what_a_dead_test_started_makes_way_for_the_successor(each_way):
     assert len(result.crashes) == 1
 
 
-def test_a_kill_before_the_first_file_costs_no_test(project):
+@pytest.mark.parametrize("hook", ["collection", "collect_file"])
+def test_a_kill_before_the_first_file_costs_no_test(project, hook):
     project.add_to_conftest(
-        """
-        def pytest_collection():
+        f"""
+        def pytest_{hook}():
             if not os.path.exists("killed"):
                 open("killed", "w").close()
                 os.kill(os.getpid(), 9)

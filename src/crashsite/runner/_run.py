@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from crashsite.capture import Loop, family, is_running, open_watcher
 from crashsite.runner._console import Console
 from crashsite.runner._options import Options
 from crashsite.runner._processes import Process, Processes
-from crashsite.runner._session import Session
+from crashsite.runner._session import FROM_OUTSIDE, Session
 from crashsite.runner._workspace import Workspace
 
 if TYPE_CHECKING:
@@ -162,6 +163,8 @@ class Run:
         self.unsettled -= 1
         known = process.session or process.interpreter
         place = self.workspace.position(process.pid) if known else None
+        if place and -status in FROM_OUTSIDE and _is_in_folder(place):
+            place = place._replace(node=None)  # Or all its tests would be left out.
         starved = -status in _KILL and self.watcher.ran_out_of_memory()
         # On Windows, faulthandler ends a process with status 3 whatever it died of.
         dumped = self.workspace.dumped_signal(process.pid) if known and status == 3 else None
@@ -204,6 +207,13 @@ class Run:
             then()
 
         self.loop.when(lambda: not any(is_running(child.pid) for child in left), finish, 1)
+
+
+def _is_in_folder(place: position.Position) -> bool:
+    return (
+        place.stage == position.COLLECTION
+        and not os.path.splitext((place.node or "").partition("::")[0])[1]
+    )
 
 
 def _undiagnosed(place: position.Position | None, status: int) -> dict[str, object]:

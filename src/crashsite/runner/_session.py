@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SPARES = 2
 _STALLS = 3
-_FROM_OUTSIDE = (9, 15)
+FROM_OUTSIDE = (9, 15)
 """SIGKILL and SIGTERM, which the next process need not meet."""
 
 
@@ -146,7 +146,7 @@ class Session:
             # Only a fresh process can leave out the hook or conftest file that did it.
             self.dismiss_helpers()
             self._use_spares = self._may_snapshot = False
-            own_fault = size == 0 and -status not in _FROM_OUTSIDE
+            own_fault = size == 0 and -status not in FROM_OUTSIDE
             self._salvage = stage != position.FINISHING and (own_fault or self.stalls > 1)
         if self.stalls >= _STALLS:
             self._run.note("Each new process died before it got further, so the tests ended early.")

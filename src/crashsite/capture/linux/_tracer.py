@@ -215,8 +215,14 @@ class Tracer(Watcher):
             for other, how in statuses.items():
                 self._handle(other, how)
 
+    def _thread(self, tid: int) -> Thread:
+        """One that another's death overtook as its fault was read still stands at that fault."""
+        registers = _ptrace.registers(tid)
+        faults = [x if x.registers else x._replace(registers=registers) for x in self._faults[tid]]
+        return Thread(tid, registers, faults)
+
     def _capture(self, pid: int, status: int, tids: list[int]) -> None:
-        threads = [Thread(tid, _ptrace.registers(tid), list(self._faults[tid])) for tid in tids]
+        threads = [self._thread(tid) for tid in tids]
         death = who_died(pid, status, threads)
         starved = status == -signal.SIGKILL and not death.own and self.ran_out_of_memory()
         if self._listener.is_crash(pid, status, own=death.own or starved):
