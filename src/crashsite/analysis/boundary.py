@@ -24,9 +24,9 @@ _ALWAYS = 1 - 1e-9
 _RATES = np.append(1 / (1 + np.exp(-np.linspace(-5.5, 2.5, 25))), _ALWAYS)
 _CERTAIN = 0.45
 """The prior chance that a crash shows in every run."""
-_SHAPE = 3.5, 3.2
+_SHAPE = 3.5, 3.5
 """Of the beta prior on the other rates."""
-_CAUTION = np.minimum(12, (0.5 / _RATES) ** 1.85)
+_CAUTION = np.minimum(9, (0.48 / _RATES) ** 1.85)
 """A posterior is right on average over all rates, but errs more at low ones, where a few lucky
 crashes mislead it. So a rival explanation counts for more, the lower the rate that it needs."""
 _GOOD_END_CAUTION = 4
