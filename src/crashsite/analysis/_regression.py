@@ -1,6 +1,7 @@
 """When a crash began, where the clean jobs before it are too many to be luck."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from math import ceil, log
 from typing import NamedTuple
@@ -15,8 +16,8 @@ _TRUNKS = ("main", "master", "trunk", "develop")
 _RISK = 0.01
 _RISK_IF_CONSTANT = 0.051
 """For a crash in every job since the first, which chance hardly ever produces."""
-_GAPS, _SHORTEST_GAP = 2, 8
-"""How many of the longest clean stretches are tried, and the fewest jobs in one."""
+_GAPS = 2
+"""How many of the longest clean stretches are tried."""
 _MISS = 0.05
 """The accepted chance that `last_good` was bad already."""
 _NO_SYMPTOM = ("exception",)
@@ -75,13 +76,14 @@ class Timeline:
             jobs, step = jobs[alike], step[alike]
         bad = history.mask(crashed)[jobs]
         # A crash that came back, or had one stray forerunner, begins after a long clean stretch.
-        gaps = np.diff(np.cumsum(pool[jobs] & ~bad)[bad])
-        for gap in sorted(np.argsort(gaps, kind="stable")[-_GAPS:], reverse=True):
-            later = step > step[bad][gap]
-            if gaps[gap] >= _SHORTEST_GAP and count(bad[later]) > 1:
-                stretch, risk = (jobs[later], step[later], bad[later]), _RISK / 2 / len(gaps)
-                if found := self._onset(*stretch, pool, groups, risk):
-                    return found
+        at = np.flatnonzero(bad)
+        risk = _RISK / 2 / len(at)
+        for crash in _before_gaps(at, risk):
+            later = step > step[crash]
+            if count(bad[later]) > 1 and (
+                found := self._onset(jobs[later], step[later], bad[later], pool, groups, risk)
+            ):
+                return found
         return self._onset(jobs, step, bad, pool, groups)
 
     def _onset(
@@ -157,6 +159,15 @@ class Timeline:
             commit_url=f"{job.project}/commit/{job.commit}" if job.project else None,
             dependencies=job.dependencies,
         )
+
+
+def _before_gaps(at: Column, risk: float) -> Iterator[int]:
+    """Of the crashes at these places, latest first, each after which too long a pause begins."""
+    gaps = np.diff(at) - 1
+    for gap in sorted(np.argsort(gaps, kind="stable")[-_GAPS:].tolist(), reverse=True):
+        crashes, span = len(at) - gap - 1, int(at[-1] - at[gap + 1]) + 1
+        if fisher(crashes, span, crashes, span + int(gaps[gap])) <= risk:
+            yield int(at[gap])
 
 
 def _compare(project: str | None, good: str | None, bad: str | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 import zipfile
 from collections import Counter
 from contextlib import suppress
@@ -15,6 +16,8 @@ from crashsite.sweep._service import Listed, Run, Service
 from crashsite.sweep._survey import AT_ONCE, EMPTY, NOT_TEXT, Findings, Settings, survey
 
 _IN_MEMORY = 2 << 20
+_ARCHIVES = threading.Semaphore(6)
+"""Each brings many logs, so these keep the readers busy. More only take turns at the GIL."""
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
 _ZIP_ERRORS = (zipfile.BadZipFile, struct.error, RuntimeError, ValueError, OSError)
 
@@ -43,7 +46,7 @@ def read_archive(
 ) -> tuple[list[Findings], int]:
     """Those of `jobs` that the archive surely has. It is only a short cut, so it may have none."""
     found = []
-    with suppress(Unread, *_ZIP_ERRORS), SpooledTemporaryFile(_IN_MEMORY) as file:
+    with _ARCHIVES, suppress(Unread, *_ZIP_ERRORS), SpooledTemporaryFile(_IN_MEMORY) as file:
         service.api.fetch(url, file, tries=2)
         with AT_ONCE, zipfile.ZipFile(file) as archive:
             named = [(service.member(entry.filename), entry) for entry in archive.infolist()]

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -79,7 +80,7 @@ class _Survey:
             return
         *skipping, last = lines.split(b"SKIPPED")
         lines = b"".join([*(part[: part.rfind(b"\n") + 1] for part in skipping), last])
-        self._tests.update(dict.fromkeys(names := _NAMED.findall(lines)))
+        self._tests.update(zip(names := _NAMED.findall(lines), repeat(None)))
         if names and not self._listed:
             # A quiet run names its failures, but only a list of all tells what did not run.
             self._listed = b"PASSED" in lines or any(name.endswith(b".py") for name in names)
