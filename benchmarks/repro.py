@@ -47,7 +47,7 @@ def polluter(folder):
         (folder / f"test_{file}.py").write_text("\n".join(["import os, time", *lines]))
     pytest = [sys.executable, "-m", "pytest", "-q"]
     timed([*pytest, "--collect-only"], folder)
-    peer = [sys.executable, "-m", "detect_test_pollution", "--tests", "."]
+    peer = [sys.executable, "-c", "import detect_test_pollution as d; d.main()", "--tests", "."]
     for name, command, variables in (
         ("crashsite", [*CRASHSITE, "repro", "--", *pytest], {}),
         ("peer", [*peer, "--failing-test", "test_victim.py::test_victim"], {"ONLY_FAIL": "1"}),

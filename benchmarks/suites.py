@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -71,9 +72,10 @@ def python():
     return HOME / "bin/python"
 
 
-def run(folder, arguments, *, supervised, inject=""):
+def run(folder, arguments, *, supervised, inject="", core=None):
     """Seconds, each test's outcome, and the covered lines."""
     prefix = f"{sys.executable} -m crashsite run -- " if supervised else ""
+    prefix = prefix if core is None else f"taskset -c {core} {prefix}"
     options = "-q --tb=no -p inject -p no:cacheprovider --junitxml=junit.xml"
     env = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
     env |= {"INJECT": inject, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -97,13 +99,27 @@ def differing(a, b):
     return {name for name in a.keys() | b.keys() if a.get(name) != b.get(name)}
 
 
-def compare(name, folder):
-    (folder / "inject.py").write_text(INJECT)
-    (folder / "mixed.py").write_text(MIXED)
-    arguments = SUITES[name]
-    run(folder, arguments + " --collect-only", supervised=False)  # pytest caches its rewriting.
-    plain_seconds, plain, lines = run(folder, arguments, supervised=False)
-    seconds, ours, our_lines = run(folder, arguments, supervised=True)
+def side_by_side(folders, arguments, cores):
+    """Plain and supervised at once, a core each, so that both meet the same noise."""
+    with ThreadPoolExecutor(2) as pool:
+        started = [
+            pool.submit(run, folder, arguments, supervised=supervised, core=core)
+            for folder, supervised, core in zip(folders, (False, True), cores, strict=True)
+        ]
+    return [each.result() for each in started]
+
+
+def compare(name, scratch):
+    arguments, folders = SUITES[name], [scratch / "a", scratch / "b"]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "inject.py").write_text(INJECT)
+        (folder / "mixed.py").write_text(MIXED)
+        run(folder, arguments + " --collect-only", supervised=False)  # pytest caches its rewriting.
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    rounds = [side_by_side(folders, arguments, order) for order in (cores, cores[::-1])]
+    plain_seconds, seconds = (sum(each[side][0] for each in rounds) / 2 for side in (0, 1))
+    (_, plain, lines), (_, ours, our_lines) = rounds[0]
     _, crashed, crashed_lines = run(folder, arguments, supervised=True, inject="crash")
     injected = (folder / "injected").read_text().splitlines()
     findings = json.loads((folder / ".crashsite/run/crashes.json").read_text())
