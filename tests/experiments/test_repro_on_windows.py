@@ -1,4 +1,4 @@
-from windows_project import WindowsProject, start_wine
+from windows_project import IN_TURN, WindowsProject, start_wine
 
 PLANNED = """
 import os, sys
@@ -12,6 +12,7 @@ print(crash.kind, *outcome.sessions[1].started[crash.pid])
 """
 
 
+@IN_TURN
 def test_a_planned_run_keeps_its_order_and_ends_at_the_crash(tmp_path):
     """One run only, since each takes long under Wine."""
     start_wine()

@@ -5,11 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import wine
 from live import FLAGS, SOURCE, TOOLS, Project, built
 
 NATIVE = os.name == "nt"
 COMPILER = "g++" if NATIVE else "x86_64-w64-mingw32-g++-posix"
+
+
+IN_TURN = pytest.mark.xdist_group("wine")
+"""Wine's desktop keeps the pipes of the test that started it for as long as any other one runs."""
 
 
 def windows_path(path):

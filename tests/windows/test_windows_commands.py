@@ -3,6 +3,9 @@
 import json
 
 import pytest
+from windows_project import IN_TURN
+
+pytestmark = IN_TURN
 
 
 def test_what_is_no_crash(project):

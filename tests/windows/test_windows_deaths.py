@@ -4,7 +4,9 @@ import subprocess
 
 import pytest
 import scenarios
-from windows_project import WindowsProject
+from windows_project import IN_TURN, WindowsProject
+
+pytestmark = IN_TURN
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,9 @@ class Workspace:
 
     def dumped_signal(self, pid: int) -> signal.Signals | None:
         """What faulthandler says that the process died of."""
-        banner = self.text(pid, "dump").rpartition("Fatal Python error: ")[2]
+        # A program that enables it again sends the dump to standard error.
+        dump = self.text(pid, "dump") or (self.captured(pid, 2) if os.name == "nt" else "")
+        banner = "".join(dump.split("Fatal Python error: ")[1:][-1:])
         names = (name for text, name in _BANNERS.items() if banner.startswith(text))
         return getattr(signal, next(names, ""), None)
 
