@@ -1,4 +1,4 @@
-"""Run every benchmark beside its peers, one after another. It takes about two hours.
+"""Run every benchmark beside its peers, one after another.
 
 Usage: python benchmarks/everything.py [NAME...]
 

@@ -6,7 +6,7 @@ import faulthandler
 import os
 import sys
 
-from . import interpreter, link, protocol, variables
+from . import interpreter, link, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def start(settings: dict[str, Any]) -> None:
         own(fd)
     if not faulthandler.is_enabled():
         dump_to_file()
+    from . import variables
+
     argv = getattr(sys, "orig_argv", [])[:3]
     _announce(interpreter=interpreter.describe(), argv=argv, variables=dict(os.environ))
     variables.follow()

@@ -100,10 +100,10 @@ class Replay:
         test = in_tests[-1]["test"] if in_tests else None
         if test and not self._open and not self._finished[test]:
             # It died in the instant before its start was journalled.
-            for item in (item for item in session.items if item.nodeid == test):
+            item = next((item for item in session.items if item.nodeid == test), None)
+            if item is not None:
                 self._open, self._logged = (journal.START, test, test, item.location), []
                 self._journal.add(*self._open)
-                break
         if self._open and crashes:
             _, _, nodeid, location = self._open
             hook = _hooks_for(session, location)

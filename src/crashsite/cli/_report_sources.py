@@ -1,13 +1,13 @@
 """Read what `report` writes from: a log or a run, the store, and saved reports."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from crashsite.cli._inputs import run_file, source
 from crashsite.diagnose import Knowledge, labelled
 from crashsite.errors import UserError
 from crashsite.model import Findings, Overview, Subject
@@ -19,7 +19,7 @@ from crashsite.store import Store, open_store
 
 def read(path: str, knowledge: Knowledge) -> Findings:
     """A log, a saved draft, a run's folder, or - for standard input."""
-    if os.path.isdir(path) and not os.path.exists(path := os.path.join(path, "crashes.json")):
+    if os.path.isdir(path) and not os.path.exists(path := run_file(path)):
         raise UserError(f"there is no {path}. For a folder of logs, first: crashsite sweep FOLDER")
     found = _run(path) or _log(path, knowledge)
     found.crashes = [labelled(crash, knowledge) for crash in found.crashes]
@@ -38,8 +38,7 @@ def _run(path: str) -> Findings | None:
 def _log(path: str, knowledge: Knowledge) -> Findings:
     from crashsite.logs import read_log
 
-    source, name = (sys.stdin.buffer, "standard input") if path == "-" else (path, path)
-    log = read_log(source, name, knowledge)
+    log = read_log(*source(path), knowledge)
     # Before the diagnosis, so that each group gets the id that it has elsewhere.
     log.evidence = Redactor().record(log.evidence)
     return Findings(crashes=log.crashes(knowledge), notes=log.notes, environment=log.environment)

@@ -1,8 +1,5 @@
 """`crashsite diff`."""
 
-import os
-import sys
-
 import click
 
 from crashsite.errors import UserError
@@ -25,16 +22,13 @@ def command(a: str, b: str, as_json: bool, verbose: bool) -> None:
       pip freeze | crashsite diff good.json -
     """
     from crashsite import environment, render
+    from crashsite.cli._inputs import run_file, source
     from crashsite.logs import read_environment
     from crashsite.redact import Redactor
 
     if a == b == "-":
         raise UserError("only one of A and B can be standard input")
-    sides = []
-    for file in (a, b):
-        path = os.path.join(file, "crashes.json") if os.path.isdir(file) else file
-        source, name = (sys.stdin.buffer, "standard input") if file == "-" else (path, path)
-        sides.append(read_environment(source, name))
+    sides = [read_environment(*source(run_file(file))) for file in (a, b)]
     compared = Redactor().record(environment.compare(*sides))
     if as_json:
         render.show(render.to_json(compared))

@@ -1,7 +1,6 @@
 """`crashsite explain`."""
 
 import os
-import sys
 
 import click
 
@@ -22,6 +21,7 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
       gh run view 1234 --log | crashsite explain -
     """
     from crashsite import render
+    from crashsite.cli._inputs import run_file, source
     from crashsite.config import load_knowledge
     from crashsite.diagnose import labelled
     from crashsite.logs import read_logs
@@ -32,10 +32,8 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     findings, alone = Findings(), True
     environments: list[Environment] = []
     for file in files:
-        if os.path.exists(inside := os.path.join(file, "crashes.json")):
-            file = inside
-        name = "standard input" if file == "-" else file
-        for log in read_logs(sys.stdin.buffer if file == "-" else file, name, knowledge):
+        given, name = source(inside if os.path.exists(inside := run_file(file)) else file)
+        for log in read_logs(given, name, knowledge):
             log.evidence = [redactor.record(evidence) for evidence in log.evidence]
             findings.crashes += (labelled(crash, knowledge) for crash in log.crashes(knowledge))
             alone = alone and len(files) == 1 and log.name == name

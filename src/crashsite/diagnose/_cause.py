@@ -41,7 +41,13 @@ _WHAT: dict[Kind, str] = {
 
 _NODE = re.compile(r"(?s)(?![-@]).*\.py")
 """An id that pytest can be given: it takes - and @ as options."""
-_UNTHROWN = re.compile("ure virtual|without an active exception")
+_UNTHROWN = {
+    "ure virtual": "A pure virtual method was called, as on an object that is being destroyed,",
+    "without an active exception": (
+        "std::terminate was called with no exception, as when a thread is never joined,"
+    ),
+}
+"""By the C++ runtime's words, what happened where nothing was thrown."""
 _ALONE = "Run it alone: "
 _DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
 _ADVICE: dict[Kind, tuple[str, ...]] = {
@@ -68,7 +74,7 @@ def explain(
     if rule and rule.certain:
         cause = f"{rule.cause}; it died{where}" if where and evidence.fatal else rule.cause
         said = gist(telling_line(rule, evidence)) or said
-    elif kind == "cpp-exception" and blamed.destructor and not _UNTHROWN.search(said):
+    elif kind == "cpp-exception" and blamed.destructor and not _unthrown(said):
         cause = f"A C++ exception escaped the destructor {_describe(blamed.destructor)}"
         if blamed.culprit and blamed.culprit != blamed.destructor:
             cause += f"; it was thrown in {_describe(blamed.culprit)}"
@@ -110,10 +116,8 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
         if evidence.fault_address < _NULL_PAGE:
             return f"A null pointer was used (address {evidence.fault_address:#x})"
         return f"An invalid memory access (address {evidence.fault_address:#x})"
-    if kind == "cpp-exception" and "ure virtual" in (evidence.message or ""):
-        return "A pure virtual method was called, as on an object that is being destroyed,"
-    if kind == "cpp-exception" and "without an active exception" in (evidence.message or ""):
-        return "std::terminate was called with no exception, as when a thread is never joined,"
+    if kind == "cpp-exception" and (what := _unthrown(evidence.message or "")):
+        return what
     if evidence.signal_code == "FPE_INTDIV":
         return "An integer division by zero, or of the lowest integer by -1,"
     if kind == "illegal-instruction" and (instruction := evidence.instruction):
@@ -129,6 +133,10 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
             return f"A deliberate trap (`{instruction.text}`), left by a check or the compiler,"
         return f"An illegal instruction (`{instruction.text}`)"
     return _WHAT[kind]
+
+
+def _unthrown(message: str) -> str | None:
+    return next((what for words, what in _UNTHROWN.items() if words in message), None)
 
 
 def _features(names: list[str]) -> str:

@@ -40,7 +40,7 @@ _WINDOWS_CODES: dict[int, tuple[str, Kind]] = {
 
 BUILT_IN = Knowledge(
     system_modules=(
-        r"(?:libc|libc_malloc_debug|libm|libdl|librt|libpthread|libutil)(?:-[\d.]+)?\.s",
+        r"(?:libc|libc_malloc_debug|libm|libdl|librt|libpthread|libutil)(?:-[\d.]+)?\.so",
         r"ld-|libc\.musl-|linux-vdso|\[vdso\]",
         r"lib(?:stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind)[.-]",
         r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault|libucs\.",

@@ -107,7 +107,7 @@ class Commits(History):
         }
         plan.environ |= {"CRASHSITE_TREE": str(tree)}
         command = self._command
-        if "UV_PROJECT_ENVIRONMENT" in os.environ or re.search("--active", " ".join(command)):
+        if "UV_PROJECT_ENVIRONMENT" in os.environ or "--active" in " ".join(command):
             # `uv run` would install the build tree into the user's own environment.
             plan.environ["UV_NO_SYNC"] = "1"
         if self._build or re.search(_INSTALLS, " ".join(command)):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
@@ -54,6 +54,6 @@ def _spellings(folder: str) -> set[str]:
     return {folder, Redactor(homes=True).text(folder)}
 
 
-def without_repeats(lines: list[str]) -> list[str]:
+def without_repeats(lines: Iterable[str]) -> list[str]:
     runs = ((line, len(list(run))) for line, run in groupby(lines))
     return [line if count == 1 else f"{line}  (repeats)" for line, count in runs]

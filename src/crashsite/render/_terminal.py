@@ -42,11 +42,9 @@ def describe(crash: Crash, *, verbose: bool = False, knowledge: Knowledge = BUIL
         "known": [crash.known_issue] if crash.known_issue else [],
         "message": (crash.message or "").splitlines()[: None if verbose else 4],
         "executing": instruction,
-        "native": without_repeats([native_line(frame) for frame in native])[:limit],
-        "python": without_repeats([python_line(frame) for frame in python])[:limit],
-        "meanwhile": without_repeats([python_line(frame) for frame in meanwhile(crash, knowledge)])[
-            :limit
-        ],
+        "native": without_repeats(map(native_line, native))[:limit],
+        "python": without_repeats(map(python_line, python))[:limit],
+        "meanwhile": without_repeats(map(python_line, meanwhile(crash, knowledge)))[:limit],
         "signature": [f"{crash.signature}  [{crash.group}, {crash.strength}]"],
         "next": crash.advice,
     }

@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 from contextlib import suppress
+from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,7 @@ _QUICK_WRITE = 0.02
 class Ledger:
     def __init__(self, run: Run, out: str) -> None:
         self._run, self._out = run, out
-        self._redactors = {0: Redactor()}
+        self._redactor_for = lru_cache(1)(lambda count: Redactor(others=run.variables))
         self._crashes: list[Crash] = []
         self._once: set[tuple[object, ...]] = set()
         self._environments: dict[int, Environment] = {}
@@ -49,9 +50,8 @@ class Ledger:
 
     @property
     def _redactor(self) -> Redactor:
-        if (count := len(self._run.variables)) not in self._redactors:
-            self._redactors = {count: Redactor(others=self._run.variables)}
-        return self._redactors[count]
+        """Made anew when the command has set more variables."""
+        return self._redactor_for(len(self._run.variables))
 
     def add_death(
         self, process: Process, status: int, place: Position | None, starved: bool

@@ -62,8 +62,8 @@ class Workspace:
         """What faulthandler says that the process died of."""
         # A program that enables it again sends the dump to standard error.
         dump = self.text(pid, "dump") or (self.captured(pid, 2) if os.name == "nt" else "")
-        banner = "".join(dump.split("Fatal Python error: ")[1:][-1:])
-        names = (name for text, name in _BANNERS.items() if banner.startswith(text))
+        _, fatal, banner = dump.rpartition("Fatal Python error: ")
+        names = (name for text, name in _BANNERS.items() if fatal and banner.startswith(text))
         return getattr(signal, next(names, ""), None)
 
     def captured(self, pid: int, fd: int) -> str:

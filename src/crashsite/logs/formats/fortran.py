@@ -34,4 +34,5 @@ def _intel(text: str) -> NativeFrame | None:
     if not match:
         return None
     name = None if match[2] == "Unknown" else match[2]
-    return frame(match[1], name, file=match[4] if match[3] else None, line=match[3])
+    module = re.sub(r"\.s$", ".so", match[1])  # Its column cuts a long name short.
+    return frame(module, name, file=match[4] if match[3] else None, line=match[3])

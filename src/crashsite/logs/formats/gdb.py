@@ -40,8 +40,9 @@ def read(window: Window, line: Line) -> Sighting | None:
     evidence.native_stack = interrupted(max(own, key=len, default=[]))
     # A frame whose own variables lie beyond the stack, below many like it.
     beyond = window.find("Cannot access memory at address 0x7f", line.end, line.end + 512)
-    if beyond and evidence.signal == "SIGSEGV" and len(set(evidence.native_stack[1:9])) == 1:
-        evidence.stated_kind = "stack-overflow" if len(evidence.native_stack) > 8 else None
+    callers = evidence.native_stack[1:9]
+    if beyond and evidence.signal == "SIGSEGV" and len(callers) == 8 and len(set(callers)) == 1:
+        evidence.stated_kind = "stack-overflow"
     if not stop and any(f.function in ("abort", "__GI_abort") for f in evidence.native_stack):
         evidence.signal, evidence.fatal = "SIGABRT", True
     return sighting

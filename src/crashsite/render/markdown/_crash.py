@@ -79,10 +79,8 @@ def frames(pen: Pen, crash: Crash, knowledge: Knowledge) -> str:
     """Those that matter."""
     python = [frame for frame in crash.python_stack if not is_python_noise(frame, knowledge)]
     stacks = {
-        "Native": without_repeats(
-            [native_line(frame) for frame in telling(crash.native_stack, knowledge)]
-        ),
-        "Python": without_repeats([python_line(frame) for frame in python]),
+        "Native": without_repeats(map(native_line, telling(crash.native_stack, knowledge))),
+        "Python": without_repeats(map(python_line, python)),
     }
     return joined(
         *(
