@@ -18,7 +18,7 @@ def load(folder: "str", settings: "dict[str, object]") -> None:
     finally:
         if sys.hexversion >= 0x03090000 and sys.implementation.name == "cpython":
             sys.meta_path.insert(0, _AgentImporter(folder))
-            __import__("_crashsite.boot").boot.start(settings)
+            __import__("_crashsite.bootstrap").bootstrap.start(settings)
 
 
 class _AgentImporter:
@@ -31,14 +31,17 @@ class _AgentImporter:
         if name.partition(".")[0] != "_crashsite":
             return None
         machinery = sys.modules["_frozen_importlib"]
-        return machinery.ModuleSpec(name, self, is_package=name == "_crashsite")
+        return machinery.ModuleSpec(name, self, is_package=os.path.isdir(self._path(name)))
+
+    def _path(self, name: "str") -> "str":
+        return os.path.join(self._folder, *name.split(".")[1:])
 
     def create_module(self, spec: "object") -> None:
         return None
 
     def exec_module(self, module: "Any") -> None:
         name = module.__name__
-        path = os.path.join(self._folder, (name.partition(".")[2] or "__init__") + ".py")
+        path = self._path(name) + (os.sep + "__init__.py" if hasattr(module, "__path__") else ".py")
         code = sys.modules["_frozen_importlib_external"].SourceFileLoader(name, path).get_code(name)
         sys.modules["_imp"]._fix_co_filename(code, "<" + name + ">")
         exec(code, module.__dict__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import link
+from . import connection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def follow() -> None:
             variable = decode(name), text
             if variable not in told:
                 told.add(variable)
-                link.ask("variables", variables=dict([variable]))
+                connection.ask("variables", variables=dict([variable]))
 
     putenv.__module__, putenv.__qualname__ = "os", "putenv"
     os.putenv = putenv

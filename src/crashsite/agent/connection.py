@@ -6,8 +6,10 @@ bound at import, before a test can patch it.
 
 from __future__ import annotations
 
+import os
 from _socket import SOCK_STREAM, socket
 from os import getpid
+from os import open as os_open
 from os.path import exists, join
 
 from . import protocol
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 settings: dict[str, Any] = {}
+_BINARY = getattr(os, "O_BINARY", 0)
 
 
 def is_traced() -> bool:
@@ -26,6 +29,11 @@ def is_traced() -> bool:
 
 def own_file(what: str) -> str:
     return protocol.process_file(settings["workspace"], getpid(), what)
+
+
+def create_own_file(what: str, flags: int) -> int:
+    """Open one of this process's files, empty."""
+    return os_open(own_file(what), flags | os.O_CREAT | os.O_TRUNC | _BINARY, 0o600)
 
 
 def session_file(session: int, what: str) -> str:

@@ -1,4 +1,4 @@
-"""Programs other than pytest: unittest, and launchers that clean the environment."""
+"""Follow the tests that unittest runs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from . import boot, link, position, pythonpath
+from . import connection, host, position
 
 
 def follow_unittest(result_class: Any) -> None:
@@ -15,11 +15,11 @@ def follow_unittest(result_class: Any) -> None:
     markers: dict[int, position.Marker] = {}
 
     def move(stage: int, test: Any) -> None:
-        if boot.in_pytest:
+        if host.in_pytest:
             return
         with suppress(OSError, AttributeError):
             if os.getpid() not in markers:
-                markers[os.getpid()] = position.Marker(link.own_file("position"))
+                markers[os.getpid()] = position.Marker(connection.own_file("position"))
             markers[os.getpid()].enter(stage, test.id() if stage == position.CALL else "")
 
     def startTest(self: Any, test: Any) -> None:
@@ -31,17 +31,3 @@ def follow_unittest(result_class: Any) -> None:
         move(position.BETWEEN, test)
 
     result_class.startTest, result_class.stopTest = startTest, stopTest
-
-
-def pass_through_launcher() -> None:
-    """Keep the agent on PYTHONPATH in the environments that this process builds."""
-    import subprocess
-
-    original = subprocess.Popen.__init__
-
-    def __init__(self: Any, *args: Any, **options: Any) -> None:
-        if options.get("env") is not None and not boot.in_pytest:
-            options["env"] = pythonpath.with_agent(options["env"])
-        original(self, *args, **options)
-
-    subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]

@@ -6,7 +6,7 @@ import faulthandler
 import os
 import sys
 
-from . import interpreter, link, protocol
+from . import connection, host, interpreter, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,35 +15,26 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-inherited_files: set[tuple[int, int]] = set()
-"""Files that are not the program's own, such as its standard streams, by device and inode."""
-forking_ourselves = False
-in_pytest = False
-thread_errors: list[str] = []
-"""The tracebacks of other threads during the current test."""
-
-_dump: int | None = None
-
 
 def start(settings: dict[str, Any]) -> None:
-    link.settings.update(settings)
+    connection.settings.update(settings)
     if settings.get("trial"):
         from . import trial
 
         trial.start(settings["trial"])
-    if protocol.OWNER in os.environ and link.is_traced():
+    if protocol.OWNER in os.environ and connection.is_traced():
         return  # A test's child: the tracer sees all that matters from outside.
     for fd in range(3):
-        own(fd)
+        host.mark_inherited(fd)
     if not faulthandler.is_enabled():
-        dump_to_file()
+        host.dump_to_file()
     from . import variables
 
     argv = getattr(sys, "orig_argv", [])[:3]
     _announce(interpreter=interpreter.describe(), argv=argv, variables=dict(os.environ))
     variables.follow()
     if not settings["fork"] and _is_first_pytest():
-        from . import spawning
+        from .process import spawning
 
         spawning.keep_command()
     if hasattr(os, "register_at_fork"):
@@ -58,41 +49,14 @@ def _is_first_pytest() -> bool:
     return named and sys.argv[0] != "-c" and not any(x in os.environ for x in protocol.VARIABLES)
 
 
-def own(fd: int) -> None:
-    try:
-        status = os.fstat(fd)
-    except OSError:
-        return
-    inherited_files.add((status.st_dev, status.st_ino))
-
-
-def dump_to_file() -> None:
-    """Send faulthandler's dump to the supervisor, which shows the few frames that matter."""
-    global _dump
-    if _dump is None:
-        try:
-            _dump = os.open(link.own_file("dump"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        except OSError:
-            return
-    faulthandler.enable(_dump)
-
-
 def _announce(**fields: Any) -> None:
     parent = os.getppid() if os.name == "posix" else None  # Windows must take a snapshot for it.
-    link.ask("hello", parent=parent, owner=os.environ.get(protocol.OWNER), **fields)
+    connection.ask("hello", parent=parent, owner=os.environ.get(protocol.OWNER), **fields)
 
 
 def _after_fork() -> None:
-    global _dump
-    if _dump is not None:
-        inherited, _dump = _dump, None
-        if faulthandler.is_enabled():
-            dump_to_file()
-        try:
-            os.close(inherited)
-        except OSError:
-            return
-    if not forking_ourselves and not link.is_traced():
+    host.renew_dump()
+    if not host.forking_ourselves and not connection.is_traced():
         _announce()
 
 
@@ -130,7 +94,7 @@ def _pytest(module: Any) -> None:
     original = module._prepareconfig
 
     def _prepareconfig(args: Any = None, plugins: Any = None, **options: Any) -> Any:
-        from . import entry
+        from .pytest import entry
 
         return entry.prepare(original, args, plugins, options)
 
@@ -138,15 +102,15 @@ def _pytest(module: Any) -> None:
 
 
 def _unittest(module: Any) -> None:
-    from . import plain
+    from . import unittest
 
-    plain.follow_unittest(module.TestResult)
+    unittest.follow_unittest(module.TestResult)
 
 
 def _tox(module: ModuleType) -> None:
-    from . import plain
+    from .process import pythonpath
 
-    plain.pass_through_launcher()
+    pythonpath.pass_through_launcher()
 
 
 def _queues(module: Any) -> None:
@@ -156,8 +120,8 @@ def _queues(module: Any) -> None:
     def _on_queue_feeder_error(error: Exception, item: object) -> None:
         import traceback
 
-        if in_pytest:
-            thread_errors.append(traceback.format_exc())
+        if host.in_pytest:
+            host.thread_errors.append(traceback.format_exc())
         original(error, item)
 
     module.Queue._on_queue_feeder_error = staticmethod(_on_queue_feeder_error)

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
-from . import boot, forking, link, signals
+from .. import connection, host
+from . import forking, signals
 
 _POLL = 0.05
 
@@ -40,8 +41,8 @@ def keep(
     held = signals.Held()
     status = 1
     try:
-        line = link.Line()
-        boot.own(line.socket.fileno())
+        line = connection.Line()
+        host.mark_inherited(line.socket.fileno())
         line.send("keep", session=session, role=role)
         while True:
             try:
@@ -69,7 +70,7 @@ def keep(
                 line.send("ended", session=session, child=pid, status=code)
     except BaseException as error:
         # Unwinding would run the rest of the user's program a second time.
-        link.ask("note", text=f"crashsite's {role} process failed: {error!r}")
+        connection.ask("note", text=f"crashsite's {role} process failed: {error!r}")
     _exit(status)
 
 
@@ -89,7 +90,7 @@ def leave_snapshot(session: int, prepare: Callable[[], bool]) -> bool:
     """Keep a copy of this process if that is safe. True in each successor that it starts."""
     obstacle = forking.obstacle() or forking.native_threads()
     if obstacle:
-        link.ask("no_snapshot", session=session, obstacle=obstacle)
+        connection.ask("no_snapshot", session=session, obstacle=obstacle)
         return False
     starter = forking.Forker()
     try:
@@ -105,7 +106,7 @@ def leave_snapshot(session: int, prepare: Callable[[], bool]) -> bool:
     except BaseException:
         os._exit(1)
     if snapshot:
-        link.ask("snapshot", session=session, child=snapshot)
+        connection.ask("snapshot", session=session, child=snapshot)
         os._exit(0)
     keep(session, starter, "snapshot", prepare)
     return True

@@ -21,8 +21,8 @@ from typing import Any
 
 import pytest
 
-from . import link, protocol
-from .protocol import JOURNAL_LENGTH
+from .. import connection, protocol
+from ..protocol import JOURNAL_LENGTH
 
 PLAN, START, REPORT, RICH_REPORT, WARNING, STATE, END = range(7)
 
@@ -35,7 +35,7 @@ _GROWTH = 1 << 20
 class Journal:
     def __init__(self, session: int) -> None:
         self._session = session
-        self._path = link.session_file(session, "journal")
+        self._path = connection.session_file(session, "journal")
         self.writing = True
         self._map: mmap.mmap | bytearray = bytearray(START_OF_RECORDS)
         self._make_room(START_OF_RECORDS)
@@ -50,7 +50,7 @@ class Journal:
                 self._map = mmap.mmap(file.fileno(), 0)
         except OSError as error:
             self.writing = False
-            link.ask("no_journal", session=self._session, reason=error.strerror)
+            connection.ask("no_journal", session=self._session, reason=error.strerror)
 
     def add(self, *record: Any) -> None:
         if not self.writing:

@@ -12,8 +12,8 @@ from glob import escape, glob
 from time import perf_counter
 from typing import Any
 
-from . import link, protocol
-from .position import Marker
+from .. import connection, protocol
+from ..position import Marker
 
 _ALLOWANCE = 0.3
 """Seconds that saving may take in any run..."""
@@ -28,7 +28,7 @@ def _collector() -> Any:
 
 class SavedCoverage:
     def __init__(self, session: int, marker: Marker) -> None:
-        self._prefix = link.session_file(session, "coverage-")
+        self._prefix = connection.session_file(session, "coverage-")
         self._pid = os.getpid()
         self._path = f"{self._prefix}{self._pid}-{perf_counter()}"
         self._marker = marker
@@ -100,4 +100,4 @@ class SavedCoverage:
                 for file, lines in data.items():
                     collector.data.setdefault(file, set()).update(lines)
         except Exception as error:
-            link.ask("note", text=f"Coverage from before a crash was lost: {error!r}")
+            connection.ask("note", text=f"Coverage from before a crash was lost: {error!r}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from . import link, protocol
+from .. import connection, protocol
 
 
 def drop(config: pytest.Config, crashes: list[dict[str, Any]]) -> None:
@@ -19,4 +19,4 @@ def drop(config: pytest.Config, crashes: list[dict[str, Any]]) -> None:
             if code and theirs and (code.co_filename, code.co_name) in calls:
                 caller._remove_plugin(hook.plugin)
                 text = f"{name} of {code.co_filename} crashed, and was left out from then on."
-                link.ask("note", text=text)
+                connection.ask("note", text=text)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import boot, deadly_hooks, forking, link, position, protocol, pythonpath
-from .captured import CaptureFiles
+from .. import connection, host, position, protocol
+from ..process import forking, pythonpath
+from . import deadly_hooks
+from .capture import CaptureFiles
+from .coverage import SavedCoverage
 from .failures import Failures
-from .reporting import collection_failure
-from .saved_coverage import SavedCoverage
+from .reports import collection_failure
 from .wrapping import outermost_wrapper
 
 if TYPE_CHECKING:
@@ -30,12 +32,12 @@ class Watch:
         self._files = CaptureFiles()
         self._collectors: list[str] = []
         self._take_over()
-        boot.in_pytest = True
+        host.in_pytest = True
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: self.marker.detach())
 
     def _take_over(self) -> None:
-        self.marker = position.Marker(link.own_file("position"))
+        self.marker = position.Marker(connection.own_file("position"))
         self.coverage = SavedCoverage(self.session, self.marker)
         os.environ[protocol.OWNER] = str(os.getpid())
 
@@ -55,10 +57,10 @@ class Watch:
         os.environ.pop(protocol.OWNER, None)
         os.environ.pop(protocol.CONTROLLER, None)
         pythonpath.restore()
-        boot.in_pytest = False
-        boot.dump_to_file()
+        host.in_pytest = False
+        host.dump_to_file()
         forking.flush(set())
-        link.ask("finished", session=self.session)
+        connection.ask("finished", session=self.session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_addhooks(self, pluginmanager: Any) -> None:
@@ -71,7 +73,7 @@ class Watch:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        boot.dump_to_file()
+        host.dump_to_file()
         if not session.config.pluginmanager.has_plugin("dsession"):  # Its workers need us.
             pythonpath.hide()
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import link
+from .. import connection
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _ON_PATHS = {
@@ -33,7 +33,7 @@ class WarmUp:
         self._lock = threading.RLock()
         self._waiting = self._over = False
         self._temp = tempfile.gettempdir()
-        self._ours = link.settings["workspace"]
+        self._ours = connection.settings["workspace"]
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -47,7 +47,7 @@ class WarmUp:
             if path in (os.devnull, self._temp) or "__pycache__" in path or self._ours in path:
                 return
             self.finish()
-        elif event in _ALWAYS and args[1:] != (link.settings["address"],):
+        elif event in _ALWAYS and args[1:] != (connection.settings["address"],):
             self.finish()
 
     def finish(self) -> None:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import forking, journal, keeper, link, protocol, side_state
-from .watch import Watch, Wrapper
+from .. import connection, protocol
+from ..process import forking, keeper
+from . import journal, side_state
+from .plugin import Watch, Wrapper
 
 if TYPE_CHECKING:
     from .replay import Replay
@@ -32,9 +34,9 @@ class Recorder:
         self._state = side_state.SideState(session.config, self.journal)
         seeds = {k: v for k, v in vars(session.config.option).items() if k.endswith("_seed")}
         if seeds := {name: seed for name, seed in seeds.items() if type(seed) in (int, str)}:
-            link.ask("options", session=self._watch.session, options=seeds)
+            connection.ask("options", session=self._watch.session, options=seeds)
         if controller := session.config.pluginmanager.get_plugin("dsession"):
-            from .workers import Workers
+            from .xdist import Workers
 
             self._in_flight = {}
             session.config.pluginmanager.register(Workers(controller, self._watch.session))
@@ -52,7 +54,7 @@ class Recorder:
             if self._may_snapshot and keeper.leave_snapshot(
                 self._watch.session, lambda: self._catch_up(session)
             ):
-                order = link.ask("join", session=self._watch.session) or os._exit(1)
+                order = connection.ask("join", session=self._watch.session) or os._exit(1)
                 self._watch.succeed(order, session.config)
                 self.journal.writing = True
             if self.replay:
@@ -60,7 +62,8 @@ class Recorder:
         yield
         session.items = collected
         if self.replay or (
-            self._in_flight is not None and link.ask("lost_workers", session=self._watch.session)
+            self._in_flight is not None
+            and connection.ask("lost_workers", session=self._watch.session)
         ):
             self._watch.coverage.merge()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import _pytest.capture
 
-from . import link, protocol
+from .. import connection, protocol
 
 _BASE: Any = getattr(_pytest.capture, "FDCaptureBase", _pytest.capture.FDCaptureBinary)
 
@@ -40,10 +40,10 @@ class CaptureFiles:
     def _rehouse(name: str, capture: Any) -> None:
         with suppress(OSError):
             # A child may still hold the old file, and must not write into the new one.
-            os.unlink(link.own_file(name))
+            os.unlink(connection.own_file(name))
         with suppress(OSError):
             flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
-            named = os.open(link.own_file(name), flags, 0o600)
+            named = os.open(connection.own_file(name), flags, 0o600)
             os.dup2(named, capture.tmpfile.fileno(), inheritable=False)
             os.close(named)
 

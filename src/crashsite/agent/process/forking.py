@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
-from . import boot, link
+from .. import connection, host
 
 CHILDREN = "a child process is running"
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random", "/dev/tty")
@@ -35,14 +35,14 @@ def open_files() -> Iterator[tuple[int, str, int, os.stat_result]]:
             path, status = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
         except OSError:
             continue  # The listing's own descriptor.
-        ours = path.startswith(link.settings["workspace"]) or path in _STATELESS_DEVICES
-        if not ours and (status.st_dev, status.st_ino) not in boot.inherited_files:
+        ours = path.startswith(connection.settings["workspace"]) or path in _STATELESS_DEVICES
+        if not ours and (status.st_dev, status.st_ino) not in host.inherited_files:
             yield fd, path, fcntl.fcntl(fd, fcntl.F_GETFL), status
 
 
 def obstacle() -> str | None:
     """What rules out a fork, native threads aside."""
-    if not link.settings["fork"] or not os.path.isdir("/proc/self/task"):
+    if not connection.settings["fork"] or not os.path.isdir("/proc/self/task"):
         return "this platform has no safe fork"
     files = list(open_files())
     if any(path.startswith(_GPU_DEVICES) for _, path, _, _ in files):
@@ -54,10 +54,10 @@ def obstacle() -> str | None:
             # A file that is both read and written is cached in memory, and the copy goes stale.
             if flags & os.O_ACCMODE == os.O_RDWR:
                 return f"{path} is open"
-        elif not os.get_inheritable(fd) or fd not in link.settings["descriptors"]:
+        elif not os.get_inheritable(fd) or fd not in connection.settings["descriptors"]:
             return f"{path} is open"
     with open("/proc/self/maps", "rb") as maps:
-        workspace = os.fsencode(link.settings["workspace"])
+        workspace = os.fsencode(connection.settings["workspace"])
         if any(b" rw-s " in line and workspace not in line for line in maps):
             return "memory is shared"
     if (
@@ -73,7 +73,7 @@ def obstacle() -> str | None:
 
 def native_threads() -> str | None:
     """Threads that Python cannot see are harmless only if they stop for a fork, like OpenBLAS."""
-    if len(os.listdir("/proc/self/task")) <= link.settings["threads"]:
+    if len(os.listdir("/proc/self/task")) <= connection.settings["threads"]:
         return None
     pid = fork()
     if pid == 0:
@@ -81,7 +81,7 @@ def native_threads() -> str | None:
     os.waitpid(pid, 0)
     # A thread that has been joined leaves /proc a moment later.
     for _ in range(5):
-        if len(os.listdir("/proc/self/task")) <= link.settings["threads"]:
+        if len(os.listdir("/proc/self/task")) <= connection.settings["threads"]:
             return None
         time.sleep(0.002)
     return "native threads are running"
@@ -91,13 +91,13 @@ def fork() -> int:
     """`os.fork`, without its warnings and without reseeding `random`."""
     random = sys.modules.get("random")
     state = random.getstate() if random and hasattr(random, "getstate") else None
-    boot.forking_ourselves = True
+    host.forking_ourselves = True
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             pid = os.fork()
     finally:
-        boot.forking_ourselves = False
+        host.forking_ourselves = False
     if pid == 0 and random and state:
         random.setstate(state)
     return pid

@@ -8,7 +8,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from . import forking, interpreter, keeper, link, protocol, pythonpath, signals
+from .. import connection, interpreter, protocol
+from . import forking, keeper, pythonpath, signals
 
 
 def _python() -> str:
@@ -22,7 +23,7 @@ def _command(function: str, session: int) -> list[str]:
         _python(),
         *flags,
         "-c",
-        f"import _crashsite.spawning as s; s.{function}({session})",
+        f"import _crashsite.process.spawning as s; s.{function}({session})",
     ]
 
 
@@ -55,7 +56,7 @@ class Spawner:
 
 def keep_command() -> None:
     """Where no fork is possible, a keeper need not import pytest: it repeats its command line."""
-    session = link.ask(
+    session = connection.ask(
         "begin",
         interpreter=interpreter.describe(),
         script=None,
@@ -71,7 +72,7 @@ def start_standby(session: int) -> None:
     """Leave a keeper beside a script that must run the tests in its own process."""
     standby = subprocess.Popen(_command("stand_by", session), env=_environment(), close_fds=False)
     if os.name == "nt":
-        link.ask("standby", session=session, child=standby.pid)
+        connection.ask("standby", session=session, child=standby.pid)
         standby.returncode = 0  # Or it warns that the child still runs.
     else:
         standby.wait()
@@ -80,13 +81,13 @@ def start_standby(session: int) -> None:
 def stand_by(session: int) -> None:
     # Forked, so that a test finds no child that it did not start.
     if os.name != "nt" and (standby := os.fork()):
-        link.ask("standby", session=session, child=standby)
+        connection.ask("standby", session=session, child=standby)
         os._exit(0)
     keeper.keep(session, Spawner(session), "standby")
 
 
 def succeed(session: int) -> None:
-    launch = link.ask("launch", session=session)
+    launch = connection.ask("launch", session=session)
     sys.argv[:], sys.path[:] = launch["argv"], launch["path"]
     if launch["script"]:
         import pytest

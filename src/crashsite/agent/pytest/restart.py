@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
-from . import deadly_hooks, link, side_state
+from .. import connection
+from ..process.warm_up import WarmUp
+from . import deadly_hooks, side_state
+from .plugin import Watch, Wrapper
 from .recorder import Recorder
 from .replay import Replay
-from .warm_up import WarmUp
-from .watch import Watch, Wrapper
 
 
 class Restart:
@@ -27,7 +28,7 @@ class Restart:
         self._warm_up = WarmUp(self._wait_for_turn) if order["spare"] else None
 
     def _wait_for_turn(self) -> None:
-        turn = link.ask("turn", timeout=None, session=self._watch.session)
+        turn = connection.ask("turn", timeout=None, session=self._watch.session)
         self._watch.crashes = (turn or os._exit(1))["crashes"]
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -47,7 +48,7 @@ class Restart:
         ):
             # pytest-xdist cannot schedule a part of what its workers collect.
             vars(config.option).update(numprocesses=0, dist="no", tx=[], distload=False)
-            link.ask("note", text="pytest-xdist's controller died; one process ran the rest.")
+            connection.ask("note", text="pytest-xdist's controller died; one process ran the rest.")
         yield
 
     @pytest.hookimpl(tryfirst=True)
@@ -78,7 +79,7 @@ class Restart:
         if self._warm_up:
             self._warm_up.finish()
         side_state.backdate(
-            session.config, link.ask("head_start", session=self._watch.session) or 0
+            session.config, connection.ask("head_start", session=self._watch.session) or 0
         )
         deadly_hooks.drop(session.config, self._watch.crashes)
         yield

@@ -13,7 +13,8 @@ from typing import Any
 
 import pytest
 
-from . import boot, forking, link
+from .. import connection, host
+from ..process import forking
 from .wrapping import outermost_wrapper
 
 _OUTPUT_LIMIT = 1 << 18
@@ -30,13 +31,13 @@ class Failures:
         threading._make_invoke_excepthook = self._noting_hook  # type: ignore[attr-defined]
 
     def _ask(self, what: str, **fields: Any) -> Any:
-        return link.ask("failure", session=self._session, what=what, **fields)
+        return connection.ask("failure", session=self._session, what=what, **fields)
 
     def close(self) -> None:
         threading._make_invoke_excepthook = self._make_hook  # type: ignore[attr-defined]
 
     def _noting_hook(self) -> Callable[[threading.Thread], None]:
-        invoke, errors, describe = self._make_hook(), boot.thread_errors, traceback.format_exc
+        invoke, errors, describe = self._make_hook(), host.thread_errors, traceback.format_exc
 
         def invoke_excepthook(thread: threading.Thread) -> None:
             with suppress(Exception):
@@ -67,7 +68,7 @@ class Failures:
                 "gpu_fault", message=str(sticky), stack=stack, first=not self._passed_any, **place
             )
         elif report.failed:
-            output = "".join([report.capstderr[-_OUTPUT_LIMIT:], *boot.thread_errors[:20]])
+            output = "".join([report.capstderr[-_OUTPUT_LIMIT:], *host.thread_errors[:20]])
             if "Traceback (most recent call last)" in output:
                 failure = "".join(traceback.format_exception_only(type(error), error)).strip()
                 crash = self._ask("hidden", failure=failure, output=output, **place)
@@ -88,14 +89,14 @@ class Failures:
 
     def spoiled_process(self, item: pytest.Item) -> bool:
         """Called after each test: whether the next one needs a new process."""
-        boot.thread_errors.clear()
+        host.thread_errors.clear()
         if self._gpu_fault and self._gpu_fault["stop"]:
             item.session.shouldstop = self._gpu_fault["stop"]
             return False
         return self._gpu_fault is not None
 
     def leave(self, item: pytest.Item) -> None:
-        if link.ask("leaving", session=self._session):
+        if connection.ask("leaving", session=self._session):
             with suppress(BaseException):
                 item.session._setupstate.teardown_exact(None)
             forking.flush(set())
@@ -103,7 +104,7 @@ class Failures:
 
     def report_parameters(self, session: pytest.Session) -> None:
         """Give the supervisor each case of the parametrized tests that crashed."""
-        functions = link.ask("crashed_functions", session=self._session)
+        functions = connection.ask("crashed_functions", session=self._session)
         if not functions:
             return
         cases = {

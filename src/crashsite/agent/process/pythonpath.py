@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
-from . import link
+from .. import connection, host
 
 
 def _folder() -> str:
-    return os.path.join(link.settings["workspace"], "boot")
+    return os.path.join(connection.settings["workspace"], "boot")
 
 
 def _users_entries(environ: Mapping[str, str]) -> list[str]:
@@ -23,7 +24,7 @@ def with_agent(environ: Mapping[str, str]) -> dict[str, str]:
 
 def hide() -> None:
     """Where they are traced, the children of tests have no use for it."""
-    if link.is_traced():
+    if connection.is_traced():
         os.environ["PYTHONPATH"] = os.pathsep.join(_users_entries(os.environ))
         if not os.environ["PYTHONPATH"]:
             del os.environ["PYTHONPATH"]
@@ -31,3 +32,17 @@ def hide() -> None:
 
 def restore() -> None:
     os.environ["PYTHONPATH"] = with_agent(os.environ)["PYTHONPATH"]
+
+
+def pass_through_launcher() -> None:
+    """Keep the agent on PYTHONPATH in the environments that this process builds."""
+    import subprocess
+
+    original = subprocess.Popen.__init__
+
+    def __init__(self: Any, *args: Any, **options: Any) -> None:
+        if options.get("env") is not None and not host.in_pytest:
+            options["env"] = with_agent(options["env"])
+        original(self, *args, **options)
+
+    subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import forking, link
+from .. import connection
+from . import forking
 
 
 def _identity(fd: int) -> tuple[int, int]:
@@ -27,7 +28,7 @@ def muted(*, forked: bool) -> Iterator[None]:
     """
     saved: dict[int, int] = {}
     # A file of our own and not /dev/null, so that a descriptor that still points at it is known.
-    sink = os.open(link.own_file("sink"), os.O_WRONLY | os.O_CREAT, 0o600)
+    sink = os.open(connection.own_file("sink"), os.O_WRONLY | os.O_CREAT, 0o600)
 
     def mute(fd: int) -> None:
         if fd in saved:  # Closed since, and its number reused.

@@ -12,9 +12,9 @@ from typing import Any
 
 import pytest
 
-from . import link, protocol, trial
+from .. import connection, protocol, trial
 from .failures import label
-from .watch import Wrapper
+from .plugin import Wrapper
 
 _KEEP_ORDER = {
     "randomly_reorganize": "--randomly-dont-reorganize",
@@ -39,7 +39,7 @@ class Trial:
     def _tell(self, *record: Any) -> None:
         if self._pid != getpid():
             self._pid = getpid()
-            path = os.path.join(link.settings["trial"], f"{self._pid}{trial.SEEN}")
+            path = os.path.join(connection.settings["trial"], f"{self._pid}{trial.SEEN}")
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
             self._fd = os.open(path, flags, 0o600)
         with suppress(OSError):  # A test may have closed it.

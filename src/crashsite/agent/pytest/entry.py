@@ -9,9 +9,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from . import boot, forking, interpreter, keeper, link, protocol
+from .. import connection, host, interpreter, protocol
+from ..process import forking, keeper
+from .plugin import Watch
 from .recorder import Recorder
-from .watch import Watch
 
 _RUNNER_MODULES = ("_pytest.", "runpy", "importlib.")
 
@@ -19,16 +20,16 @@ _RUNNER_MODULES = ("_pytest.", "runpy", "importlib.")
 def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict[str, Any]) -> Any:
     """Stands in for pytest's `_prepareconfig`."""
     ours: list[Any] = []
-    if not boot.in_pytest and protocol.OWNER not in os.environ:
+    if not host.in_pytest and protocol.OWNER not in os.environ:
         try:
             ours = _plugins(sys._getframe(2), args, plugins)
         except Exception as error:
-            link.ask("give_up", reason=repr(error))
+            connection.ask("give_up", reason=repr(error))
     if not ours:
         return original(args, plugins, **options)
     watch: Watch = ours[0]
-    if link.settings.get("trial"):
-        from .trial_plugin import Trial
+    if connection.settings.get("trial"):
+        from .trial import Trial
 
         ours.append(Trial(watch.session, _script(sys._getframe(2)) is not None))
     try:
@@ -42,14 +43,14 @@ def _plugins(caller: FrameType, args: Any, plugins: Any) -> list[Any]:
     controller = os.environ.pop(protocol.CONTROLLER, None)
     if caller.f_globals.get("__name__") == "__channelexec__":
         name = os.environ.get("PYTEST_XDIST_WORKER")
-        order = controller and link.ask("worker", session=int(controller), name=name)
+        order = controller and connection.ask("worker", session=int(controller), name=name)
         return [Watch(order)] if order else []
 
     if caller.f_globals.get("__name__") != "_pytest.config":
         return []  # A tool that only wants to read the configuration.
     succeeds = os.environ.pop(protocol.SUCCESSOR, None)
     session = int(succeeds) if succeeds else _begin(caller, args, plugins)
-    order = None if session is None else link.ask("join", session=session)
+    order = None if session is None else connection.ask("join", session=session)
     if not order:
         return []
     watch = Watch(order)
@@ -70,7 +71,7 @@ def _begin(caller: FrameType, args: Any, plugins: Any) -> int | None:
     args = sys.argv[1:] if args is None else args
     if not isinstance(args, (list, os.PathLike)):
         return None
-    session: int | None = link.ask(
+    session: int | None = connection.ask(
         "begin",
         interpreter=interpreter.describe(),
         script=script,
@@ -88,7 +89,7 @@ def _begin(caller: FrameType, args: Any, plugins: Any) -> int | None:
     if obstacle is None:
         keeper.keep(session, forking.Forker())
     else:
-        from . import spawning
+        from ..process import spawning
 
         if in_place:
             spawning.start_standby(session)

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from . import link
-from .reporting import PHASES, closing_reports, collection_failure
+from .. import connection
+from .reports import PHASES, closing_reports, collection_failure
 
 
 class Workers:
@@ -68,7 +68,7 @@ class Workers:
         status = None
         with suppress(AttributeError, TimeoutExpired):
             status = node.gateway._io.popen.wait(5) if error != "keyboard-interrupt" else None
-        answer = status is not None and link.ask(
+        answer = status is not None and connection.ask(
             "worker_died", session=self._session, name=node.gateway.id, status=status
         )
         if not answer:

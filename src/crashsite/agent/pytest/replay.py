@@ -8,9 +8,10 @@ from typing import Any
 
 import pytest
 
-from . import journal, link, side_state
-from .muting import muted
-from .reporting import PHASES, closing_reports, collection_failure
+from .. import connection
+from ..process.muting import muted
+from . import journal, side_state
+from .reports import PHASES, closing_reports, collection_failure
 
 _REPORTS = (journal.REPORT, journal.RICH_REPORT)
 
@@ -145,7 +146,7 @@ class Replay:
                 remaining.append(match)
         if lost:
             text = f"{len(lost)} tests were not collected again and did not run, first {lost[0]}."
-            link.ask("note", text=text)
+            connection.ask("note", text=text)
         return remaining
 
 

@@ -1,0 +1,50 @@
+"""What the agent knows of the process that it runs in."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+
+from . import connection
+
+inherited_files: set[tuple[int, int]] = set()
+"""Files that are not the program's own, such as its standard streams, by device and inode."""
+forking_ourselves = False
+in_pytest = False
+thread_errors: list[str] = []
+"""The tracebacks of other threads during the current test."""
+
+_dump: int | None = None
+
+
+def mark_inherited(fd: int) -> None:
+    """Note that a descriptor is not the program's own, so it does not rule out a fork."""
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return
+    inherited_files.add((status.st_dev, status.st_ino))
+
+
+def dump_to_file() -> None:
+    """Send faulthandler's dump to the supervisor, which shows the few frames that matter."""
+    global _dump
+    if _dump is None:
+        try:
+            _dump = connection.create_own_file("dump", os.O_WRONLY)
+        except OSError:
+            return
+    faulthandler.enable(_dump)
+
+
+def renew_dump() -> None:
+    """Give a forked child a dump file of its own."""
+    global _dump
+    if _dump is not None:
+        inherited, _dump = _dump, None
+        if faulthandler.is_enabled():
+            dump_to_file()
+        try:
+            os.close(inherited)
+        except OSError:
+            return

@@ -1,0 +1,1 @@
+"""Process control: forking, spawning, and the keeper that a shell waits on."""

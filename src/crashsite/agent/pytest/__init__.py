@@ -1,0 +1,1 @@
+"""The plugins that follow a pytest session, and resume it after a crash."""
