@@ -100,6 +100,7 @@ class Ledger:
             "summary": f"crashsite: {kind}: {render.printable(crash.cause)}",
             "output": {},
             "files": [frame.file for frame in evidence.python_stack],
+            "frames": [(frame.file, frame.function) for frame in evidence.python_stack],
             "hooks": [(f.file, f.function) for f in evidence.python_stack if _is_reporting(f)],
         }
 

@@ -225,5 +225,6 @@ def _undiagnosed(place: position.Position | None, status: int) -> dict[str, obje
         "summary": text,
         "output": {},
         "files": [],
+        "frames": [],
         "hooks": [],
     }
