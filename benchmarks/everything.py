@@ -23,6 +23,7 @@ BENCHMARKS = [
     ["report"],
     ["commands"],
     ["suites"],
+    ["plugins"],
     ["faults"],
     ["unseen"],
 ]
