@@ -6,7 +6,7 @@ import faulthandler
 import os
 import sys
 
-from . import connection, host, interpreter, protocol
+from . import connection, host, interpreter, protocol, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,17 +22,15 @@ def start(settings: dict[str, Any]) -> None:
         from . import trial
 
         trial.start(settings["trial"])
+    variables.follow()
     if protocol.OWNER in os.environ and connection.is_traced():
         return  # A test's child: the tracer sees all that matters from outside.
     for fd in range(3):
         host.mark_inherited(fd)
     if not faulthandler.is_enabled():
         host.dump_to_file()
-    from . import variables
-
     argv = getattr(sys, "orig_argv", [])[:3]
-    _announce(interpreter=interpreter.describe(), argv=argv, variables=dict(os.environ))
-    variables.follow()
+    _announce(interpreter=interpreter.describe(), argv=argv)
     if not settings["fork"] and _is_first_pytest():
         from .process import spawning
 

@@ -1,8 +1,16 @@
-"""Tell the supervisor of variables that a process sets, as from a .env file: they may be secret."""
+"""Log the environment variables of this process, for the supervisor to read after a crash.
+
+It needs the last values for the record, and every earlier one too, since any may be a secret.
+The log is a file of entries that each end with a zero byte: `NAME=value` sets a variable, `NAME`
+removes it, and an empty entry removes all.
+"""
 
 from __future__ import annotations
 
 import os
+import sys
+from os import close, write
+from os import open as os_open
 
 from . import connection
 
@@ -10,21 +18,54 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_SHORTEST = 8
-_BUSY = ("PYTEST_CURRENT_TEST", b"PYTEST_CURRENT_TEST")
+LOG = "variables"
+_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_ENCODING = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+_BUSY = b"PYTEST_CURRENT_TEST"
 
 
 def follow() -> None:
-    """`os.environ` sets each variable through `os.putenv`."""
-    original, decode, told = os.putenv, os.fsdecode, set()
+    """Log the variables now, and each change. `os.environ` makes its changes through `os`."""
+    real_putenv, real_unsetenv, fspath = os.putenv, os.unsetenv, os.fspath
+    current: dict[bytes, bytes] = {}
+    path = ""
+
+    def encoded(text: Any) -> bytes:
+        text = fspath(text)
+        return text if isinstance(text, bytes) else bytes(text.encode(*_ENCODING))
+
+    def log_all() -> None:
+        nonlocal path
+        path = connection.own_file(LOG)
+        _append(path, b"\0" + b"".join([b"%s=%s\0" % pair for pair in current.copy().items()]))
 
     def putenv(name: Any, value: Any, /) -> None:
-        original(name, value)
-        if name not in _BUSY and len(text := decode(value)) >= _SHORTEST:
-            variable = decode(name), text
-            if variable not in told:
-                told.add(variable)
-                connection.ask("variables", variables=dict([variable]))
+        real_putenv(name, value)
+        if (name := encoded(name)) != _BUSY and current.get(name) != (value := encoded(value)):
+            current[name] = value
+            _append(path, b"%s=%s\0" % (name, value))
 
-    putenv.__module__, putenv.__qualname__ = "os", "putenv"
-    os.putenv = putenv
+    def unsetenv(name: Any, /) -> None:
+        real_unsetenv(name)
+        if current.pop(name := encoded(name), None) is not None:
+            _append(path, name + b"\0")
+
+    current.update({encoded(name): encoded(value) for name, value in os.environ.items()})
+    log_all()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=log_all)
+    for function in (putenv, unsetenv):
+        function.__module__, function.__qualname__ = "os", function.__name__
+        setattr(os, function.__name__, function)
+
+
+def _append(path: str, data: bytes) -> None:
+    """The file is not kept open, because a program may close or count its descriptors."""
+    try:
+        fd = os_open(path, _FLAGS, 0o600)
+        try:
+            write(fd, data)
+        finally:
+            close(fd)
+    except OSError:
+        return

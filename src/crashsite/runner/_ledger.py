@@ -35,7 +35,7 @@ _QUICK_WRITE = 0.02
 class Ledger:
     def __init__(self, run: Run, out: str) -> None:
         self._run, self._out = run, out
-        self._redactor_for = lru_cache(1)(lambda count: Redactor(others=run.variables))
+        self._redactor_for = lru_cache(1)(lambda count: Redactor(others=run.variables.ever()))
         self._crashes: list[Crash] = []
         self._once: set[tuple[object, ...]] = set()
         self._environments: dict[int, Environment] = {}
@@ -51,7 +51,7 @@ class Ledger:
     @property
     def _redactor(self) -> Redactor:
         """Made anew when the command has set more variables."""
-        return self._redactor_for(len(self._run.variables))
+        return self._redactor_for(len(self._run.variables.ever()))
 
     def add_death(
         self, process: Process, status: int, place: Position | None, starved: bool

@@ -62,10 +62,7 @@ class Requests:
         self._run.locate(process)
         if process.role() == "main" and not self._run.sessions:
             self._run.interpreter = process.interpreter
-        self.variables(request)
-
-    def variables(self, request: Message) -> None:
-        self._run.variables.update(request.get("variables", {}).items())
+            self._run.variables.main = process.pid
 
     def begin(self, request: Message) -> int | None:
         process = self._sender
@@ -78,6 +75,7 @@ class Requests:
         session = Session(self._run, next(self._numbers), process, request)
         self._run.sessions[session.number] = session
         self._run.interpreter = session.interpreter
+        self._run.variables.main = process.pid
         if session.in_place:
             process.session = session
         else:

@@ -16,6 +16,7 @@ from crashsite.runner._console import Console
 from crashsite.runner._options import Options
 from crashsite.runner._processes import Process, Processes
 from crashsite.runner._session import FROM_OUTSIDE, Session
+from crashsite.runner._variables import Variables
 from crashsite.runner._workspace import Workspace
 
 if TYPE_CHECKING:
@@ -57,8 +58,7 @@ class Run:
         self.sessions: dict[int, Session] = {}
         self.notes: list[str] = []
         self.interpreter: dict[str, object] = {}
-        self.variables: set[tuple[str, str]] = set()
-        """Each that a Python of the command has had."""
+        self.variables = Variables(workspace.path)
         self.interrupts: dict[int, float] = {}
         self.root = Process(0, None)
         self.status: int | None = None
@@ -139,6 +139,7 @@ class Run:
     def dying(self, pid: int, status: int, evidence: Evidence) -> None:
         process = self.processes[pid]
         process.evidence, process.fatal_status = evidence, status
+        self.variables.note_dying(pid)
         self.locate(process)
         if process.session and process is process.session.in_place and not process.session.finished:
             self.watcher.hold(pid, status)

@@ -1,0 +1,56 @@
+"""The environment variables of the command's processes, read from the logs that they keep."""
+
+import os
+from contextlib import suppress
+
+from crashsite.agent.variables import LOG
+
+
+class Variables:
+    def __init__(self, workspace: str) -> None:
+        self.main = 0
+        """The process whose variables stand for a run in which nothing crashed."""
+        self._workspace = workspace
+        self._offsets: dict[str, int] = {}
+        self._current: dict[int, dict[str, str]] = {}
+        self._at_start: dict[int, dict[str, str]] = {}
+        self._ever: set[tuple[str, str]] = set()
+
+    def note_dying(self, pid: int) -> None:
+        """Ask the system while the process is still there, in case it keeps no log."""
+        import psutil
+
+        with suppress(psutil.Error, OSError):
+            self._at_start[pid] = psutil.Process(pid).environ()
+            self._ever.update(self._at_start[pid].items())
+
+    def of(self, pid: int) -> dict[str, str] | None:
+        """The variables that a process has, or had as it died. None if they are unknown."""
+        self._read(f"{pid}.{LOG}")
+        return self._current.get(pid, self._at_start.get(pid) or None)
+
+    def ever(self) -> set[tuple[str, str]]:
+        """Each name and value that any process has had. The set only grows."""
+        with suppress(OSError):
+            for name in os.listdir(self._workspace):
+                if name.endswith(f".{LOG}"):
+                    self._read(name)
+        return self._ever
+
+    def _read(self, log: str) -> None:
+        """Take in the entries that were added since the last call."""
+        offset = self._offsets.get(log, 0)
+        with suppress(OSError), open(os.path.join(self._workspace, log), "rb") as file:
+            file.seek(offset)
+            *entries, unfinished = file.read().split(b"\0")
+            self._offsets[log] = file.tell() - len(unfinished)
+            for entry in map(os.fsdecode, entries):
+                current = self._current.setdefault(int(log.partition(".")[0]), {})
+                name, is_set, value = entry.partition("=")
+                if is_set:
+                    current[name] = value
+                    self._ever.add((name, value))
+                elif name:
+                    current.pop(name, None)
+                else:
+                    current.clear()
