@@ -55,3 +55,27 @@ def test_a_moved_log_gets_no_token(ci):
     ci.fail("/trace", 302, {"Location": f"{ci.blobs}/blob/job/{job.id}"})
     assert crashes(ask("sweep", PROJECT)) == 1
     assert len(ci.downloads) == 1
+
+
+@pytest.mark.parametrize("lists_children", [True, False])
+@pytest.mark.parametrize("shared_commit", [True, False])
+def test_a_workflow_has_the_child_pipelines_that_it_started(ci, lists_children, shared_commit):
+    ci.lists_children = lists_children
+    nightly = ci.add([Job("a", log())], more={"name": "Nightly"})
+    other = ci.add([Job("b", log())], sha=nightly.sha * shared_commit, more={"name": "Docs"})
+    child = ci.add([Job("child", log(SEGFAULT))], sha=nightly.sha, parent=nightly.id)
+    ci.add([Job("grandchild", log(SEGFAULT))], sha=child.sha, parent=child.id, more={"name": "GPU"})
+    ci.add([Job("unwanted", log(SEGFAULT))], sha=other.sha, parent=other.id)
+    found = ask("sweep", PROJECT, "--workflow=night*")
+    assert (coverage(found), crashes(found)) == ((3, {}), 2)
+    assert crashes(ask("sweep", PROJECT)) == 3
+
+
+def test_children_that_cannot_be_traced_to_a_workflow_are_missing(ci):
+    nightly = ci.add([Job("a", log())], more={"name": "Nightly"})
+    ci.add([], sha=nightly.sha, more={"name": "Docs"})
+    ci.add([Job("child", log(SEGFAULT))], sha=nightly.sha, parent=nightly.id)
+    ci.fail("/bridges", 403)
+    assert ask("sweep", PROJECT, "--workflow=Nightly")["coverage"]["missing"] == 1
+    found = ask("sweep", PROJECT, "--workflow=Nightly")
+    assert (coverage(found), crashes(found)) == ((2, {}), 1)

@@ -1,6 +1,7 @@
 """GitLab CI, on gitlab.com and self-managed."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import TypeVar
@@ -30,6 +31,10 @@ _ADDRESSES = ("GITLAB_API_URL", "GITLAB_URL", "GITLAB_HOST", "CI_API_V4_URL", "C
 _TOKENS = ("GITLAB_TOKEN", "GITLAB_ACCESS_TOKEN", "GITLAB_PRIVATE_TOKEN", "GL_TOKEN")
 _OVER = (None, "success", "failed", "canceled", "skipped")
 _NEVER_RAN = ("skipped", "manual", "created", "scheduled")
+_CHILD = "parent_pipeline"
+"""The `source` of a child pipeline."""
+_GENERATIONS = 2
+"""GitLab allows children and grandchildren."""
 
 
 class _Pipeline(Struct):
@@ -98,20 +103,54 @@ class GitLab(Service):
             yield error
             return
         try:
-            children = self._list("/pipelines", list[_Pipeline], **query, source="parent_pipeline")
+            children = self._list("/pipelines", list[_Pipeline], **query, source=_CHILD)
         except Unread:
             children = []
         # Servers before 17.0 list no child pipelines, so each parent has to be asked.
         bridges = not {child.id for child in children} - {parent.id for parent in pipelines}
+        wanted = {each.id for each in pipelines + children if filters.wants_workflow(each.name)}
+        others = [] if bridges else [child for child in children if child.id not in wanted]
+        try:
+            wanted.update(self._descendants(others, pipelines + children, filters))
+        except Unread as error:
+            yield error
         for pipeline in pipelines + children:
             created, since = seconds(pipeline.created_at), filters.since or 0
             late = not filters.in_window(created)
             if (
                 (not late or created < since <= seconds(pipeline.updated_at))
                 and filters.branch in (None, pipeline.ref or filters.branch)
-                and filters.wants_workflow(pipeline.name)
+                and pipeline.id in wanted
             ):
                 yield structs.replace(self._run(pipeline), late=late, bridges=bridges)
+
+    def _descendants(
+        self, children: list[_Pipeline], listed: list[_Pipeline], filters: Filters
+    ) -> Iterator[int]:
+        """The ids of those `children` that a wanted pipeline started, directly or not.
+
+        A child does not name its parent, but it has the same commit. So parents are asked for
+        their children only where both wanted and unwanted pipelines ran on that commit.
+        """
+        ran, started = defaultdict(list), defaultdict(set)
+        for pipeline in listed:
+            ran[pipeline.sha].append(pipeline)
+        for child in children:
+            started[child.sha].add(child.id)
+        for commit, ids in started.items():
+            parents = [each for each in ran[commit] if each.id not in ids]
+            if commit and not any(p.id < min(ids) and p.source != _CHILD for p in parents):
+                # A job of the child was retried, and its parent is older than the window.
+                older = self._list("/pipelines", list[_Pipeline], sha=commit)
+                parents += [each for each in older if each.sha == commit]
+            wanted = [each for each in parents if filters.wants_workflow(each.name)]
+            if wanted and len(wanted) == len(parents):
+                yield from ids
+                continue
+            runs = [*map(self._run, wanted)]
+            for _ in range(_GENERATIONS):
+                runs = [child for run in runs for child in self._children(run)]
+                yield from (run.id for run in runs)
 
     def _run(self, pipeline: _Pipeline) -> Run:
         request = re.match(r"refs/merge-requests/(\d+)", pipeline.ref or "")
@@ -156,7 +195,7 @@ class GitLab(Service):
             )
             missing = EXPIRED if job.erased_at else None if job.status in _OVER else UNFINISHED
             listed.append(Listed(job.id, record, missing))
-        for child in self._children(run) if run.bridges and depth < 2 else ():
+        for child in self._children(run) if run.bridges and depth < _GENERATIONS else ():
             listed += self.jobs(child, depth + 1)
         return listed
 
