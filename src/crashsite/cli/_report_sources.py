@@ -41,7 +41,10 @@ def _log(path: str, knowledge: Knowledge) -> Findings:
     log = read_log(*source(path), knowledge)
     # Before the diagnosis, so that each group gets the id that it has elsewhere.
     log.evidence = Redactor().record(log.evidence)
-    return Findings(crashes=log.crashes(knowledge), notes=log.notes, environment=log.environment)
+    found = Findings(crashes=log.crashes(knowledge), notes=log.notes, environment=log.environment)
+    if log.unread:
+        found.unread = [log.name]
+    return found
 
 
 def subjects(store: Store, overview: Overview) -> list[Subject]:
@@ -84,7 +87,8 @@ def _saved(path: str, knowledge: Knowledge, notes: list[str]) -> list[Other]:
         with open_store(path, knowledge) as store:
             return [*map(stored, subjects(store, store.overview()))]
     found = read(path, knowledge)
-    notes += [f"Not compared: {path} shows no crash."] * (not found.crashes)
+    why = "was not read to its end" if found.unread else "shows no crash"
+    notes += [f"Not compared: {path} {why}."] * (not found.crashes)
     return [Other(path, group[0], found.environment) for group in by_harm(found.crashes)]
 
 

@@ -10,7 +10,7 @@ from crashsite.config import load_knowledge
 from crashsite.errors import UserError
 from crashsite.home import FOLDER
 from crashsite.model import Case, Findings, Job, Reading, Report, Subject
-from crashsite.render import by_harm, coverage_line, markdown
+from crashsite.render import PARTLY_READ, by_harm, markdown, no_crash
 from crashsite.render.duplicates import compared
 from crashsite.store import default_path, open_store
 
@@ -41,6 +41,8 @@ class Request:
 
     def answer(self) -> Report:
         found = read(self._file, self._knowledge) if self._file else None
+        if found and found.unread:
+            self.notes.append(f"Some of {self._file} was not read.")
         of_store = self._store and (self._group or self._html)
         if found is None and not of_store and os.path.exists(_LAST_RUN):
             last = read(_LAST_RUN, self._knowledge)
@@ -70,7 +72,8 @@ class Request:
             if len(groups) != 1:
                 raise UserError(f"{self._file} has {len(groups)} groups that begin {self._group!r}")
         if not groups:
-            self.outcome = " ".join([f"No crash found in {self._file}.", *found.notes])
+            verdict = PARTLY_READ if found.unread else f"No crash found in {self._file}."
+            self.outcome = " ".join([verdict, *found.notes])
             return None
         case = Case(
             crash=groups[0][0],
@@ -94,7 +97,7 @@ class Request:
             )
         if chosen is None:
             hint = "" if overview.coverage.jobs else f" Fill the store with: {_FILL}"
-            self.outcome = f"No crash found. {coverage_line(overview.coverage)}{hint}"
+            self.outcome = no_crash(overview.coverage) + hint
             return None
         commands = [each.job.command for each in chosen.occurrences if each.job.command]
         case = Case(crash=chosen.crash, environment=chosen.environment, history=chosen)

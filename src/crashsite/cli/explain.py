@@ -38,6 +38,8 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
             findings.crashes += (labelled(crash, knowledge) for crash in log.crashes(knowledge))
             alone = alone and len(files) == 1 and log.name == name
             findings.notes += (redactor.text(n if alone else f"{log.name}: {n}") for n in log.notes)
+            if log.unread:
+                findings.unread = [*(findings.unread or ()), redactor.text(log.name)]
             if log.environment and log.environment not in environments[:2]:
                 environments.append(log.environment)
     if len(environments) == 1:
@@ -45,7 +47,8 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     if as_json:
         render.show(render.to_json(findings))
     else:
-        notes = findings.notes if findings.crashes else ["No crash found.", *findings.notes]
+        verdict = render.PARTLY_READ if findings.unread else "No crash found."
+        notes = findings.notes if findings.crashes else [verdict, *findings.notes]
         text = render.summary(
             findings.crashes, notes, verbose=verbose, knowledge=knowledge, name_logs=not alone
         )

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from xml.parsers import expat
 
 from crashsite.errors import UserError
+from crashsite.logs._log import Log
+from crashsite.model import CUT_SHORT
 
 _SECTIONS = {
     "failure": "",
@@ -13,7 +15,7 @@ _SECTIONS = {
 }
 
 
-def as_text(name: str, chunks: Iterable[bytes], notes: list[str]) -> Iterator[bytes]:
+def as_text(name: str, chunks: Iterable[bytes], gap: Log) -> Iterator[bytes]:
     parts: list[str] = []
     message, test, empty = "", "", True
 
@@ -58,7 +60,8 @@ def as_text(name: str, chunks: Iterable[bytes], notes: list[str]) -> Iterator[by
             parts.clear()
         parser.Parse(b"", True)
     except expat.ExpatError as error:
-        notes.append(f"The XML was read only as far as it is well formed ({error}).")
+        gap.unread = CUT_SHORT
+        gap.notes.append(f"The XML was read only as far as it is well formed ({error}).")
     yield "".join(parts).encode()
 
 

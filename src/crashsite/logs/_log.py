@@ -5,6 +5,8 @@ from msgspec import Struct
 from crashsite.diagnose import BUILT_IN, Knowledge, diagnose
 from crashsite.model import Crash, Environment, Evidence
 
+NOT_TEXT, UNREADABLE = "not text", "unreadable"
+
 
 class Log(Struct, kw_only=True):
     name: str
@@ -13,6 +15,10 @@ class Log(Struct, kw_only=True):
     environment: Environment | None = None
     notes: list[str] = []
     """What else a reader must know, such as that the log just stops."""
+    unread: str | None = None
+    """Why some of it was not read, and so may hide a crash: cut short, not text or unreadable."""
+    stops: bool = False
+    """Whether it ends in the middle of a test run, with no crash to explain that."""
 
     def crashes(self, knowledge: Knowledge = BUILT_IN) -> list[Crash]:
         # The line that `run` prints in CI holds too few frames to be diagnosed again.

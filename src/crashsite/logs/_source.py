@@ -1,140 +1,256 @@
 """Files, pipes and archives as streams of UTF-8."""
 
 import codecs
-import importlib
 import io
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from crashsite.errors import UserError
+from crashsite.logs._compression import decompressed, decompressor
+from crashsite.logs._log import NOT_TEXT, UNREADABLE, Log
+from crashsite.model import CUT_SHORT
+
+if TYPE_CHECKING:
+    import tarfile
 
 Source = bytes | str | os.PathLike[str] | IO[bytes]
 """A log's content, its path, or an open binary stream."""
+Texts = Iterator[tuple[str, Iterator[bytes]]]
 
 CHUNK = 1 << 20
 MAX_LINE = 256 << 20
 MAX_EXPANSION = 500
 """Bytes out for each byte of an archive. Logs reach about 50, and deflate cannot pass 1,032."""
 FREE_EXPANSION = 64 << 20
+FREE_SKIPPING = 16 << 30
+"""The same for the binary files of a tar file, such as a core file that is mostly zeros."""
 MAX_NESTING = 3
 MAX_DOCUMENT = 64 << 20
 """Of what has to be held whole: a JSON file, an environment, a zip file that cannot seek."""
 
-_PACKERS = {b"\x1f\x8b": "isal.igzip", b"BZh91AY": "bz2", b"\xfd7zXZ\0": "lzma"}
+_HEAD = 8192
 _CONTROLS = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]+")
+_MACOS_METADATA = (b"\0\5\x16\7", b"\0\0\0\1Bud1")
+"""How the `._NAME` and `.DS_Store` files begin that macOS adds to archives."""
 
 
-class _Peeked(io.RawIOBase):
-    """A stream with the bytes that were taken from it put back."""
+class NotText(UserError):
+    """The input is a binary file, or an archive without a text file."""
 
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest, self.count = io.BytesIO(head), rest, 0
 
-    def readable(self) -> bool:
-        return True
+class TooLarge(UserError):
+    """An archive expands too far, so that none of its other files is tried either."""
 
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
+
+class _Stream(io.RawIOBase):
+    """Chunks as a file, for tarfile."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._chunk, self.count = chunks, io.BytesIO(), 0
+
+    def read(self, size: int = -1) -> bytes:
+        if not (data := self._chunk.read(size)):
+            self._chunk = io.BytesIO(next(self._chunks, b""))
+            data = self._chunk.read(size)
         self.count += len(data)
-        return len(data)
+        return data
 
 
 class Unpacker:
-    """Opens one source. `notes` tells of what had to be left out."""
+    """Opens one source. `gaps` gains an entry for each file that was not read, or not whole."""
 
     def __init__(self) -> None:
-        self.notes: list[str] = []
-        self._packed: _Peeked | int | None = None
-        self._unpacked = 0
+        self.gaps: list[Log] = []
+        self._packed = self._unpacked = self._skipped = 0
+        self._name = ""
 
-    def texts(self, source: Source, name: str) -> Iterator[tuple[str, Iterator[bytes]]]:
+    def texts(self, source: Source, name: str) -> Texts:
         """Each text in `source` as its name and chunks, to be used up before the next is taken."""
+        self._name = name
         with _named_errors(name):
             if isinstance(source, str | os.PathLike):
                 with open(source, "rb") as file:
-                    yield from self._open(file, name, 0)
+                    yield from self._open(self._given(file, name), name, 0, file)
             else:
                 stream = io.BytesIO(source) if isinstance(source, bytes) else source
-                yield from self._open(stream, name, 0)
+                yield from self._open(self._given(stream, name), name, 0, stream)
+
+    @contextmanager
+    def member(self, name: str) -> Iterator[None]:
+        """A file of an archive that cannot be read becomes a gap, and the others are still read."""
+        try:
+            with _named_errors(name):
+                yield
+        except TooLarge:
+            raise
+        except NotText:
+            self._gap(name, NOT_TEXT, "It is not text, and was left out.")
+        except UserError as error:
+            why = str(error).removeprefix(f"{name}: ")
+            self._gap(name, UNREADABLE, f"It could not be read: {why}.")
+
+    def _gap(self, name: str, reason: str, note: str) -> None:
+        if not self.gaps or self.gaps[-1].name != name:
+            self.gaps.append(Log(name=name, unread=reason, notes=[note]))
+
+    def _cut(self, name: str, how: str = "cut short") -> None:
+        what = name if name == self._name else "It"
+        self._gap(name, CUT_SHORT, f"{what} is {how}, so its end was not read.")
+
+    def _given(self, file: IO[bytes], name: str) -> Iterator[bytes]:
+        size = _HEAD
+        with _named_errors(name):
+            while chunk := file.read(size):
+                self._packed += len(chunk)
+                size = CHUNK
+                yield chunk
 
     def _open(
-        self, file: IO[bytes], name: str, depth: int
-    ) -> Iterator[tuple[str, Iterator[bytes]]]:
-        if depth > MAX_NESTING:
-            raise UserError(f"{name}: archives are nested more than {MAX_NESTING} deep")
-        head = self._read(file, 8192, name)
-        whole = _Peeked(head, file)
-        if packer := next((p for magic, p in _PACKERS.items() if head.startswith(magic)), None):
-            self._packed = self._packed or whole
-            with importlib.import_module(packer).open(io.BufferedReader(whole), "rb") as inner:
-                yield from self._open(inner, name, depth + 1)
+        self, chunks: Iterator[bytes], name: str, depth: int, file: IO[bytes] | None = None
+    ) -> Texts:
+        head, chunks = _peeked(chunks)
+        if _is_tar(head):
+            yield from self._tar(chunks, name, _deeper(depth, name))
+        elif decompressor(head):
+            head, chunks = _peeked(self._content(_inflated(chunks), name))
+            if _is_tar(head):  # With its compression it is one level, and only its texts count.
+                yield from self._tar(chunks, name, _deeper(depth, name))
+            else:
+                yield from self._open(self._limited(chunks, name), name, _deeper(depth, name))
         elif head.startswith((b"PK\3\4", b"PK\5\6")):
-            import zipfile
+            if not (file and file.seekable()):
+                file = io.BytesIO(joined(chunks, name))
+            if not depth:
+                self._packed = file.seek(0, os.SEEK_END)
+            yield from self._zip(file, name, _deeper(depth, name))
+        elif not (depth and head.startswith(_MACOS_METADATA)):
+            yield name, _short_lined(_as_utf8(head, chunks, name), name)
 
-            if depth or not file.seekable():
-                file = io.BytesIO(joined(chain([head], self._chunks(file, name)), name))
-            self._packed = self._packed or file.seek(0, os.SEEK_END)
-            with zipfile.ZipFile(file) as archive:
-                for entry in (entry for entry in archive.infolist() if entry.file_size):
-                    with archive.open(entry) as inner:
-                        yield from self._open(inner, _inner(name, entry.filename), depth + 1)
-        elif head[257:262] == b"ustar" and b"\0" in head[:257]:
-            import tarfile
+    def _zip(self, file: IO[bytes], name: str, depth: int) -> Texts:
+        import zipfile
 
-            with tarfile.open(fileobj=io.BufferedReader(whole), mode="r|") as tar:
-                for member in tar:
-                    if member.isfile() and (content := tar.extractfile(member)):
-                        yield from self._open(content, _inner(name, member.name), depth + 1)
-        else:
-            yield from self._text(head, file, name, depth)
+        with zipfile.ZipFile(file) as archive:
+            for entry in (entry for entry in archive.infolist() if not entry.is_dir()):
+                with self.member(inner := _inner(name, entry.filename)):
+                    if entry.flag_bits & 1:
+                        raise UserError(f"{inner}: it is encrypted")
+                    with archive.open(entry) as content:
+                        chunks = self._content(iter(partial(content.read, CHUNK), b""), inner)
+                        yield from self._open(self._limited(chunks, inner), inner, depth)
 
-    def _text(
-        self, head: bytes, file: IO[bytes], name: str, depth: int
-    ) -> Iterator[tuple[str, Iterator[bytes]]]:
-        chunks: Iterator[bytes] = chain([head], self._chunks(file, name))
-        if not (encoding := json.detect_encoding(head)).startswith("utf-8"):
-            chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
-            head = head.decode(encoding, "replace").encode()
-        stray = len(_CONTROLS.findall(head))
-        if stray <= max(2, len(head) // 64) and (not stray or head.strip(b"\0")):
-            yield name, _short_lined(chunks, name)
-        elif depth and isinstance(self._packed, int):
-            self.notes.append(f"{name} is not text, and was left out.")
-        else:
-            raise UserError(f"{name}: this is a binary file, not text")
+    def _tar(self, chunks: Iterator[bytes], name: str, depth: int) -> Texts:
+        import tarfile
 
-    def _read(self, file: IO[bytes], size: int, name: str) -> bytes:
-        if self._packed is None:
-            return file.read(size)
-        # Small steps, so that what comes before the cut in a broken download is not lost.
-        parts = []
-        try:
-            while size > 0 and (part := getattr(file, "read1", file.read)(size)):
-                parts.append(part)
-                size -= len(part)
-        except EOFError:
-            if (note := f"{name} is cut short, so its end was not read.") not in self.notes:
-                self.notes.append(note)
-        return b"".join(parts)
-
-    def _chunks(self, file: IO[bytes], name: str) -> Iterator[bytes]:
-        while True:
-            with _named_errors(name):
-                chunk = self._read(file, CHUNK, name)
-            if not chunk:
+        stream, end = _Stream(chunks), 0
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as tar:
+            try:
+                for entry in tar:
+                    end, read = tar.offset, self._unpacked
+                    if entry.isfile():
+                        with self.member(inner := _inner(name, entry.name)):
+                            content = self._content(_tar_member(tar, entry), inner)
+                            yield from self._open(self._limited(content, inner), inner, depth)
+                    self._skipped += max(0, entry.size - (self._unpacked - read))
+                    self._check_expansion(self._skipped, FREE_SKIPPING, name)
+            except tarfile.TarError:
+                self._cut(name)
                 return
+            # tarfile stops in silence at a header that is cut or damaged.
+            if stream.count < end + tarfile.BLOCKSIZE:
+                self._cut(name)
+            elif tar.fileobj.read(tarfile.BLOCKSIZE).strip(b"\0") or (
+                b"ustar" in tar.fileobj.read(CHUNK)
+            ):
+                self._cut(name, "damaged")
+
+    def _content(self, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+        """What comes out of an archive, as far as it can be unpacked."""
+        size = 0
+        try:
+            for chunk in chunks:
+                size += len(chunk)
+                yield chunk
+        except UserError:
+            raise
+        except Exception as error:  # Each archive module has exceptions of its own.
+            how = "cut short" if isinstance(error, EOFError) else "damaged"
+            if not size:
+                raise UserError(f"{name}: it is {how}, and nothing of it can be unpacked") from None
+            self._cut(name, how)
+
+    def _limited(self, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+        for chunk in chunks:
             self._unpacked += len(chunk)
-            if self._packed is not None and self._unpacked > FREE_EXPANSION:
-                packed = self._packed if isinstance(self._packed, int) else self._packed.count
-                if self._unpacked > MAX_EXPANSION * packed:
-                    raise UserError(f"{name}: it expands more than {MAX_EXPANSION}-fold")
+            self._check_expansion(self._unpacked, FREE_EXPANSION, name)
             yield chunk
+
+    def _check_expansion(self, size: int, free: int, name: str) -> None:
+        if size > max(free, MAX_EXPANSION * self._packed):
+            raise TooLarge(f"{name}: it expands more than {MAX_EXPANSION}-fold")
+
+
+def _peeked(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The first bytes, and all the chunks."""
+    start = b""
+    while len(start) < _HEAD and (chunk := next(chunks, b"")):
+        start += chunk
+    return start[:_HEAD], chain([start] if start else [], chunks)
+
+
+def _deeper(depth: int, name: str) -> int:
+    if depth >= MAX_NESTING:
+        raise UserError(f"{name}: archives are nested more than {MAX_NESTING} deep")
+    return depth + 1
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar" and b"\0" in head[:257]
+
+
+def _is_text(head: bytes) -> bool:
+    stray = len(_CONTROLS.findall(head))
+    return stray <= max(2, len(head) // 64) and (not stray or bool(head.strip(b"\0")))
+
+
+def _inflated(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Text that was appended to a compressed log is more of that log. Other bytes are padding."""
+    rest = yield from decompressed(chunks)
+    if rest and not _CONTROLS.search(rest[:64]):
+        yield b"\n" + rest
+        yield from chunks
+
+
+def _tar_member(tar: "tarfile.TarFile", entry: "tarfile.TarInfo") -> Iterator[bytes]:
+    # Of a member that is cut short, `extractfile` would drop the whole last chunk.
+    content = (tar.extractfile(entry) if entry.issparse() else None) or tar.fileobj
+    left = entry.size
+    while left:
+        if not (chunk := content.read(min(left, CHUNK))):
+            raise EOFError
+        left -= len(chunk)
+        yield chunk
+
+
+def _as_utf8(head: bytes, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    encoding = json.detect_encoding(head)
+    # Any binary file with a zero byte at its start would pass for UTF-16 without a mark.
+    if encoding in ("utf-16", "utf-32") or ("-8" not in encoding and _is_ascii(head, encoding)):
+        chunks = filter(None, map(str.encode, codecs.iterdecode(chunks, encoding, "replace")))
+        head = head.decode(encoding, "replace").encode()
+    if not _is_text(head):
+        raise NotText(f"{name}: this is a binary file, not text")
+    return chunks
+
+
+def _is_ascii(head: bytes, encoding: str) -> bool:
+    text = head.decode(encoding, "replace")
+    return len(re.findall(r"[\s -~]", text)) > len(text) // 2
 
 
 @contextmanager

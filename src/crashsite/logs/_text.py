@@ -13,11 +13,15 @@ from crashsite.logs._own import besides, diagnosed
 from crashsite.logs._progress import OUTSIDE, place_before
 from crashsite.logs._scan import Scan
 from crashsite.logs._sighting import OWN, Sighting
+from crashsite.logs._signal_numbers import name_signal
 from crashsite.logs.formats import FORMATS, reader
+from crashsite.model import CUT_SHORT
 
 _LISTINGS = 30
 """How many listings of packages or hardware are read in one log."""
 _LONGEST_REPORT = 1 << 19
+_SIZE_LIMITS = ("Job's log exceeded limit of", "step has been truncated due to its large size")
+_DEATHS = ("Fatal Python error: ", "Windows fatal exception: ", "(core dumped)")
 
 
 def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
@@ -25,18 +29,25 @@ def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
     window, incidents = scan.window, Incidents(scan.window, knowledge)
     own: list[Sighting] = []
     done = listings = 0
+    buried, doubts = False, set[str]()
     for offset in scan:
-        if offset < done or offset < (done := window.skip_middle(offset)):
+        if offset < done:
+            continue
+        if offset < (done := window.skip_middle(offset)):
+            buried = buried or any(window.find(word, offset - 20, done) for word in _DEATHS)
             continue
         line = window.line(offset)
         done = max(line.end, offset + 1)
         if sighting := _sight(window, line):
             done = max(done, sighting.end)
             log.environment = environment.merge(log.environment, sighting.environment)
+            doubts.update(name_signal(sighting, line, window, log.environment))
             if sighting.teller in OWN:
                 own.append(sighting)
             elif not _is_replayed(window, line):
                 incidents.add(sighting, line.writer)
+        elif '{"log":' in line.text and any(word in line.text for word in _DEATHS):
+            buried = True
         elif listings < _LISTINGS:
             found = environment.listing(line.text, (x.text for x in window.after(line.end)))
             log.environment = environment.merge(log.environment, found)
@@ -46,12 +57,29 @@ def read_text(name: str, chunks: Iterable[bytes], knowledge: Knowledge) -> Log:
     log.evidence = crashes + besides(crashes, [i.evidence for i in incidents.all if i.reported])
     if scan.end < _LONGEST_REPORT and not own:
         _add_mentions(log, window, sighted=bool(incidents.all))
-    log.notes += _survived(incidents) + ([] if own else _stopped(window, scan.end, incidents))
+    stopped = [] if own else _stopped(window, scan.end, incidents)
+    log.stops = bool(stopped)
+    log.notes += _survived(incidents) + stopped
+    if not any(evidence.signal for evidence in log.evidence):
+        log.notes += sorted(doubts)
+    if any(window.find(words, scan.end - 8192, scan.end) is not None for words in _SIZE_LIMITS):
+        log.unread = CUT_SHORT
+        log.notes.append("The CI service cut the log at its size limit, so its end is missing.")
+    if buried and not log.evidence:
+        log.unread = CUT_SHORT
+        log.notes.append(
+            "A crash is named where it cannot be read: in the middle of a line of more than "
+            "4 kB, or in JSON among plain text. Give the log as it was first written."
+        )
     return log
 
 
 def _plain_spaces(chunk: bytes) -> bytes:
-    """Text from a web page has no-break spaces, also in markers. One byte is quick to find."""
+    """Remove what would hide a marker. One byte is quick to find.
+
+    Text from a web page has no-break spaces, and what PowerShell appends to a log has zero bytes.
+    """
+    chunk = chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
     return chunk.replace(b"\xc2\xa0", b" ") if b"\xc2" in chunk else chunk
 
 

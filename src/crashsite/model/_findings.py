@@ -1,6 +1,6 @@
 """The JSON object that `run` and `explain` write."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from crashsite.model._crash import Crash
 from crashsite.model._environment import Environment
@@ -17,6 +17,8 @@ class Findings(Struct, kw_only=True):
     exit_status: int | None = None
     """None until the run has ended."""
     environment: Environment | None = None
+    unread: list[str] | UnsetType = UNSET
+    """The files that were not read, or not to their end. Left out if there are none."""
 
 
 class Record(Struct):

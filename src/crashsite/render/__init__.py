@@ -7,9 +7,10 @@ from crashsite.render._rank import by_harm, ranked
 from crashsite.render._record import ci_line
 from crashsite.render._safe import printable, to_json
 from crashsite.render._terminal import describe, headline, summary
-from crashsite.render._trend import coverage_line
+from crashsite.render._trend import PARTLY_READ, coverage_line, no_crash
 
 __all__ = [
+    "PARTLY_READ",
     "by_harm",
     "ci_line",
     "comparison",
@@ -18,6 +19,7 @@ __all__ = [
     "echo",
     "environment_summary",
     "headline",
+    "no_crash",
     "overview",
     "printable",
     "ranked",

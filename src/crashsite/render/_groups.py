@@ -11,7 +11,7 @@ from crashsite.model import Overview, Subject, Trend
 from crashsite.render._results import advice, experiment_rows
 from crashsite.render._safe import printable
 from crashsite.render._terminal import describe
-from crashsite.render._trend import context, coverage_line, next_command, trend_rows
+from crashsite.render._trend import context, coverage_line, next_command, no_crash, trend_rows
 from crashsite.render._words import few, minute, row, some
 
 _GROUPS, _OCCURRENCES = 10, 25
@@ -21,7 +21,7 @@ def overview(found: Overview, *, store: str | None = None, verbose: bool = False
     """Styled for `click.echo`. `store` is the path that the next command has to be given."""
     if not found.groups:
         hint = "" if found.coverage.jobs else "\nFill the store with: crashsite sweep SOURCE"
-        return f"No crash found. {coverage_line(found.coverage)}{hint}"
+        return no_crash(found.coverage) + hint
     crashes = some(sum(group.count for group in found.groups), "crash", "es")
     blocks = [f"{crashes} in {some(len(found.groups), 'group')}. {coverage_line(found.coverage)}"]
     groups = {group.id: group for group in found.groups}

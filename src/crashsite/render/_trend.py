@@ -7,6 +7,17 @@ from crashsite.model import Coverage, Factor, Job, Point, Subject, Trend
 from crashsite.render._safe import printable
 from crashsite.render._words import few, minute, percent, some
 
+PARTLY_READ = "Some of the input was not read, and may hold a crash. The rest shows none."
+
+
+def no_crash(coverage: Coverage) -> str:
+    """What to say of a store without a crash. It claims nothing about logs that were not read."""
+    if not coverage.missing:
+        verdict = "No crash found." if coverage.jobs else "No log has been read."
+    else:
+        verdict = PARTLY_READ if coverage.scanned else "No log was read to its end."
+    return f"{verdict} {coverage_line(coverage)}"
+
 
 def coverage_line(coverage: Coverage) -> str:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in coverage.reasons.items())

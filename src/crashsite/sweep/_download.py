@@ -10,10 +10,11 @@ from tempfile import SpooledTemporaryFile
 from typing import IO
 
 from crashsite.errors import UserError
+from crashsite.logs import UNREADABLE
 from crashsite.model import Job
 from crashsite.sweep._http import Unread, calls_made
 from crashsite.sweep._service import Listed, Run, Service
-from crashsite.sweep._survey import AT_ONCE, EMPTY, NOT_TEXT, Findings, Settings, survey
+from crashsite.sweep._survey import AT_ONCE, EMPTY, Findings, Settings, survey
 
 _IN_MEMORY = 2 << 20
 _ARCHIVES = threading.Semaphore(6)
@@ -72,7 +73,7 @@ def _read(file: IO[bytes], job: Job, settings: Settings) -> Findings:
     try:
         first, *others = [*survey(file, job, settings)] or [Findings(job, EMPTY)]
     except UserError:
-        return Findings(job, NOT_TEXT)
+        return Findings(job, UNREADABLE)
     for other in others:  # The log came packed.
         first.missing = first.missing or other.missing
         if first.log and other.log:

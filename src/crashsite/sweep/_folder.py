@@ -2,28 +2,27 @@
 
 import os
 import re
-import zipfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
 from crashsite.errors import UserError
+from crashsite.logs import UNREADABLE
 from crashsite.model import Job
 from crashsite.sweep._filters import Filters
 from crashsite.sweep._recorder import NOT_YET, Recorder
-from crashsite.sweep._survey import AT_ONCE, EMPTY, NOT_TEXT, Findings, Settings, survey
+from crashsite.sweep._survey import AT_ONCE, Findings, Settings, survey
 from crashsite.sweep._tasks import Task, work
 
 T = TypeVar("T")
 _BATCH = 50
-_ARCHIVE = re.compile(r"(?i)\.(?:zip|t[gbx]z2?|tar(?:\.\w+)?)$")
+_ARCHIVE = re.compile(r"(?i)\.(?:zip|t[gbx]z2?|tzst|tar(?:\.\w+)?)$")
 _NO_LOG = re.compile(
-    r"(?i)(?:\.(?:png|jpe?g|gif|svg|pdf|whl|so|dll|pyd|pyc|dmp|db(?:-\w+)?)"
+    r"(?i)(?:\.(?:png|jpe?g|gif|svg|pdf|whl|so|dll|pyd|pyc|db(?:-\w+)?)"
     r"|(?:^|[\\/:])(?:\.git\w*|\.DS_Store|\._[^\\/]*|\.coverage[^\\/]*))$"
 )
 _STEP = re.compile(r"(.*[\\/:]|)([^\\/:]+)[\\/](?:\d+_[^\\/]*|system)\.txt")
@@ -73,25 +72,11 @@ def _texts(file: File, settings: Settings) -> Iterator[Findings]:
             found.job = structs.replace(
                 found.job, key=key, name=name, url=key[5:], created=started, started=started
             )
-            if not _NO_LOG.search(name):
+            if (found.log and found.log.evidence) or not _NO_LOG.search(name):
                 yield found
-        for member in _empty_members(file.path):
-            job = Job(
-                key=f"{whole.key}:{member}", name=f"{whole.name}:{member}", started=file.modified
-            )
-            if not _NO_LOG.search(member):
-                yield Findings(job, EMPTY)
-    except UserError as error:
+    except UserError:
         whole.started = file.modified
-        yield Findings(whole, NOT_TEXT if "binary" in str(error) else "unreadable")
-
-
-def _empty_members(path: str) -> list[str]:
-    """The reader passes over them, but each is a job without a log."""
-    if path.lower().endswith(".zip"):
-        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            return [e.filename for e in archive.infolist() if not e.file_size and not e.is_dir()]
-    return []
+        yield Findings(whole, UNREADABLE)
 
 
 def read_files(files: list[File], settings: Settings) -> list[tuple[File, list[Findings]]]:
@@ -177,7 +162,7 @@ class FolderSweep:
             ]
             self._tally.jobs += len(wanted)
             keys += [found.job.key for found in wanted]
-            whole = whole and all(found.missing != "unreadable" for found in batch)
+            whole = whole and all(found.missing != UNREADABLE for found in batch)
             self._recorder.add(((found, None) for found in wanted), files=True)
         with self._store.together():
             for key in _repeats(keys):

@@ -12,13 +12,14 @@ from functools import partial
 from itertools import groupby
 
 from crashsite.errors import UserError
+from crashsite.logs import NOT_TEXT
 from crashsite.model import CUT_SHORT, Job
 from crashsite.sweep._download import list_jobs, read_archive, read_job
 from crashsite.sweep._filters import Filters
 from crashsite.sweep._http import EXPIRED, NO_LOG, Unread, calls_made
 from crashsite.sweep._recorder import NOT_YET, Recorder
 from crashsite.sweep._service import Listed, Run, Service
-from crashsite.sweep._survey import EMPTY, NOT_TEXT, Findings
+from crashsite.sweep._survey import EMPTY, Findings
 from crashsite.sweep._tasks import Task, work
 
 _FINAL = (None, EXPIRED, CUT_SHORT, NOT_TEXT)

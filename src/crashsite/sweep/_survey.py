@@ -9,11 +9,11 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from crashsite.diagnose import Knowledge
-from crashsite.logs import Log, Source, read_logs
+from crashsite.logs import NOT_TEXT, Log, NotText, Source, read_logs
 from crashsite.model import CUT_SHORT, Job
 from crashsite.sweep._filters import seconds
 
-EMPTY, NOT_TEXT = "empty log", "not text"
+EMPTY = "empty log"
 AT_ONCE = threading.Semaphore(2)
 """More readers than this would only take turns at the GIL, each holding its buffers."""
 
@@ -29,7 +29,6 @@ _CASE = re.compile(
 _SUMMARY = re.compile(rb"\d (?:passed|failed)\b|Ran \d+ tests?|test session starts|%\]")
 _TIME = re.compile(rb"20\d\d-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)?")
 _RUNNER = re.compile(rb"Runner name: '([^'\n]{1,100})'")
-_LIMIT = b"Job's log exceeded limit of"
 _HEAD = _TAIL = 8192
 
 
@@ -88,8 +87,7 @@ class _Survey:
             self._tested = any(word in lines for word in (b" passed in ", b" passed, ", b"\nOK"))
 
     def findings(self, job: Job, log: Log) -> Findings:
-        stopped = any(note.startswith("The log stops") for note in log.notes)
-        tested = self._tested or (not stopped and _SUMMARY.search(self._tail))
+        tested = self._tested or (not log.stops and _SUMMARY.search(self._tail))
         if not self._listed and (tested or any(each.test for each in log.evidence)):
             self._tests[b"?"] = None
         time, runner = _TIME.search(self._head), _RUNNER.search(self._head)
@@ -99,8 +97,7 @@ class _Survey:
             started=job.started or seconds(time and time[0].decode()),
             runner=job.runner or (runner and runner[1].decode(errors="replace")),
         )
-        broken = _LIMIT in self._tail or any("well formed" in note for note in log.notes)
-        missing = CUT_SHORT if broken else None if (self._head + self._tail).strip() else EMPTY
+        missing = log.unread or (None if (self._head + self._tail).strip() else EMPTY)
         return Findings(job, missing, log, b"\n".join(self._tests))
 
 
@@ -115,11 +112,15 @@ def survey(source: Source, job: Job, settings: Settings) -> Iterator[Findings]:
         surveys.append(_Survey(settings.patterns))
         return surveys[-1].watch(chunks)
 
-    for log in read_logs(source, job.name, settings.knowledge, tap):
-        if surveys:
-            yield surveys.pop().findings(job, log)
-            continue
-        for note in log.notes:  # Of what the unpacking had to leave out.
-            name, cut, _ = note.partition(" is cut short")
-            name = name if cut else note.partition(" is not text")[0]
-            yield Findings(job, CUT_SHORT if cut else NOT_TEXT, Log(name=name))
+    told = False
+    try:
+        for log in read_logs(source, job.name, settings.knowledge, tap):
+            told, last = True, surveys.pop() if surveys else None
+            surveys.clear()  # Any before it were of files that could not be read.
+            if last and log.unread in (None, CUT_SHORT):
+                yield last.findings(job, log)
+            else:
+                yield Findings(job, log.unread, log)
+    except NotText:
+        if not told:
+            yield Findings(job, NOT_TEXT)
