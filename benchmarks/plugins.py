@@ -17,7 +17,6 @@ run and "+" for the supervised one. Environments and plain runs are kept in the 
 import argparse
 import hashlib
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -61,15 +60,18 @@ def environment(requirements):
     return folder
 
 
+def pytest_limit(sample, column):
+    """The release of pytest that stands in for a column's own, if the plugin needs one."""
+    return sample.oldest_pytest if column == "oldest" else sample.newest_pytest
+
+
 def requirements_of(sample, column):
     """Samples share one environment for each pytest, unless they need certain versions."""
-    pytest = "pytest==7.0.*" if column == "oldest" else "pytest>=9"
-    pins = [*sample.pins, *(sample.oldest_pins if column == "oldest" else ())]
-    if not pins:
-        return [pytest, *{package for each in SAMPLES for package in each.packages}]
-    if any(re.match(r"pytest[=<>]", pin) for pin in pins):
-        return [*sample.packages, *pins]
-    return [pytest, *sample.packages, *pins]
+    limit = pytest_limit(sample, column)
+    pytest = f"pytest=={limit or '7.0'}.*" if limit or column == "oldest" else "pytest>=9"
+    if limit or sample.pins:
+        return [pytest, *sample.packages, *sample.pins]
+    return [pytest, *{package for each in SAMPLES for package in each.packages}]
 
 
 def judge(runs, column, options):
@@ -93,7 +95,7 @@ def sample_cell(sample, column, options):
     runs = FourWays(sample.suite, python, folder / "runs", thread, options.timeout)
     packages = json.loads((folder / "packages.json").read_bytes())
     versions = [packages[name][0] for name in sample.packages[:1]]
-    if column == "oldest" and not packages["pytest"][0].startswith("7.0."):
+    if pytest_limit(sample, column):
         versions.append(f"pytest {packages['pytest'][0]}")
     return judge(runs, column, options), "" if thread else ", ".join(versions)
 

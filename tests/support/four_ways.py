@@ -62,6 +62,8 @@ class Suite:
     # By path pattern, a function that takes a file's path and returns a list of its facts.
     # With None in its place, such files are not compared.
     readers: dict = field(default_factory=dict)
+    # A pattern for the parts of the terminal output to compare, besides the summary.
+    printed: str | None = None
     # A note must hold one of these names to account for a difference.
     names: tuple[str, ...] = ()
 
@@ -97,7 +99,7 @@ def coverage_facts(path):
         for file, context, packed in database.execute(lines):
             bits = int.from_bytes(packed, "little")
             facts += [(file, context, n) for n in range(bits.bit_length()) if bits >> n & 1]
-    return sorted(map(str, facts))
+    return sorted(str(fact) for fact in facts if not fact[0].endswith(PLUGIN.name))
 
 
 READERS = {".coverage": coverage_facts}
@@ -175,7 +177,7 @@ def _read_run(folder, suite):
     return Result(
         run["status"],
         outcomes,
-        _read_counts(output),
+        _read_counts(output) + (re.findall(suite.printed, output) if suite.printed else []),
         _read_files(folder / "project", suite.readers, run["origin"], failures),
         findings.get("notes", []),
         [crash["kind"] for crash in findings.get("crashes", [])],
@@ -234,8 +236,6 @@ class FourWays:
         origin = json.loads((start / "run.json").read_text())["origin"]
         earlier = _read_files(start / "project", suite.readers, origin)
         passing, failing = (self._plain(start, fault) for fault in ("", "fail"))
-        if not passing.outcomes or (passing.status != 0 and not suite.folder):
-            raise UnusableSuite(f"The plain run does not pass:\n{passing.output[-3000:]}")
         if passing.outcomes == failing.outcomes:
             raise UnusableSuite(
                 f"The planted failure changed no outcome:\n{failing.output[-3000:]}"
@@ -303,6 +303,9 @@ class FourWays:
                 result = _read_run(folder, self.suite)
                 if not isinstance(result.status, int):
                     raise UnusableSuite(f"A plain run took more than {self.timeout} s.")
+                red = result.status != 0 and not fault and not self.suite.folder
+                if red or not result.outcomes:
+                    raise UnusableSuite(f"The plain run does not pass:\n{result.output[-3000:]}")
                 self._keep(folder, kept)
         return _read_run(kept, self.suite)
 

@@ -24,9 +24,11 @@ class Sample:
     suite: Suite
     # What to install. The row is about the first.
     packages: tuple[str, ...]
-    # Versions that the sample needs: always, and to run on the oldest pytest.
+    # Requirements for a row that is about a certain version.
     pins: tuple[str, ...]
-    oldest_pins: tuple[str, ...]
+    # The range of pytest releases, such as "7.3", where the plugin does not run on all of ours.
+    oldest_pytest: str | None
+    newest_pytest: str | None
     oldest_only: bool
 
 
@@ -56,9 +58,11 @@ def sample(
     ini="",
     earlier_run=None,
     readers=None,
+    printed=None,
     names=None,
     pins="",
-    oldest_pins="",
+    oldest_pytest=None,
+    newest_pytest=None,
     oldest_only=False,
 ):
     """A row of the table. Lists are given as words, and the package is the name's first word."""
@@ -70,9 +74,10 @@ def sample(
         plugins=tuple(plugins.split()),
         earlier_run=None if earlier_run is None else tuple(shlex.split(earlier_run)),
         readers=readers or {},
+        printed=printed,
         names=tuple(names.split()) if names else packages[:1],
     )
-    return Sample(suite, packages, tuple(pins.split()), tuple(oldest_pins.split()), oldest_only)
+    return Sample(suite, packages, tuple(pins.split()), oldest_pytest, newest_pytest, oldest_only)
 
 
 def conftest_sample(name, conftest, files, **options):
@@ -91,9 +96,8 @@ LOGGED = five_tests('def test_$name():\n    log("$name")', LOG)
 SPREAD = five_tests(
     """
     @pytest.mark.xdist_group("group" + str($n % 2))
-    def test_$name(worker_id, record_property):
+    def test_$name(worker_id):
         assert worker_id.startswith("gw")
-        record_property("number", $n)
         log("ran", "$name.txt")
     """,
     LOG,
@@ -123,14 +127,15 @@ HTML = five_tests(
     "import pytest_html",
 )
 HTML_OPTIONS = {
-    "plugins": "metadata html html_fixtures",
+    # The name of its entry point, html, is also that of a module which is already imported.
+    "plugins": "metadata pytest_html.plugin pytest_html.fixtures",
     "arguments": "--html=report.html",
     "readers": {"report.html": reports.html_report},
 }
 
-SNAPSHOTS = {
-    **five_tests('def test_$name(snapshot):\n    assert {"name": "$name", "n": $n} == snapshot'),
-}
+SNAPSHOTS = five_tests(
+    'def test_$name(snapshot):\n    assert {"name": "$name", "n": $n} == snapshot'
+)
 
 ALLURE = five_tests(
     """
@@ -195,6 +200,7 @@ MOST_DOWNLOADED = [
         ini="markers = quick",
         readers={"ctrf.json": reports.ctrf},
         names="ctrf",
+        oldest_pytest="7.3",
     ),
     sample("pytest-xdist", "xdist", SPREAD, "-n2", ini=SPREAD_INI, names="xdist"),
     sample(
@@ -288,6 +294,7 @@ MOST_DOWNLOADED = [
             """,
         ),
         "--hypothesis-show-statistics",
+        printed=r"(?m)^test_\w+\.py::test_(?!fails)\w+:$",
         # It holds caches, and a patch made from the failure's own example.
         readers={".hypothesis/*": None},
     ),
@@ -296,9 +303,10 @@ MOST_DOWNLOADED = [
         "metadata",
         five_tests(
             """
-            def test_$name(metadata, include_metadata_in_junit_xml, record_property):
-                record_property("build", metadata["build"])
-            """
+            def test_$name(metadata, include_metadata_in_junit_xml):
+                log(metadata["build"])
+            """,
+            LOG,
         ),
         "--metadata build 17",
     ),
@@ -459,7 +467,7 @@ MOST_DOWNLOADED = [
     ),
     sample("pytest-instafail", "instafail", LOGGED, "--instafail"),
     sample("allure-pytest", "allure_pytest", ALLURE, "--alluredir=allure", readers=ALLURE_READERS),
-    sample("pytest-forked", "pytest_forked", LOGGED, "--forked"),
+    sample("pytest-forked", "pytest_forked", LOGGED, "--forked", newest_pytest="9.1"),
     sample(
         "pytest-randomly",
         "randomly",
@@ -653,7 +661,13 @@ OTHER_PLUGINS = [
 ]
 
 OTHER_USES = [
-    sample("syrupy checking", "syrupy", SNAPSHOTS, earlier_run="--snapshot-update"),
+    sample(
+        "syrupy checking",
+        "syrupy",
+        SNAPSHOTS,
+        earlier_run="--snapshot-update",
+        printed=r"\d+ snapshots? \w+",
+    ),
     sample("syrupy first update", "syrupy", SNAPSHOTS, "--snapshot-update"),
     sample(
         "allure-pytest cleaning",
@@ -664,7 +678,20 @@ OTHER_USES = [
         readers=ALLURE_READERS,
     ),
     sample("pytest-cov failing test's lines", "pytest_cov", COVERED, COV, readers=COV_READERS),
-    sample("pytest-cov bare --cov", "pytest_cov", COVERED_TWICE, "--cov"),
+    sample(
+        "pytest-cov bare --cov",
+        "pytest_cov",
+        # The failing test's own lines have the row above.
+        COVERED_TWICE | {".coveragerc": "[run]\nomit = test_b.py\n"},
+        "--cov",
+    ),
+    sample(
+        "pytest record_property",
+        "",
+        five_tests('def test_$name(record_property):\n    record_property("number", $n)'),
+        ini="junit_family = legacy",
+        names="record_property",
+    ),
     *(
         sample(
             f"pytest-cov {major}",
