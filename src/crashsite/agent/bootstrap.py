@@ -6,7 +6,7 @@ import faulthandler
 import os
 import sys
 
-from . import connection, host, interpreter, protocol, variables
+from . import compat, connection, host, interpreter, protocol, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def start(settings: dict[str, Any]) -> None:
+def start(settings: dict[str, Any], loader_file: str) -> None:
     connection.settings.update(settings)
+    if "coverage" in sys.modules:
+        _hide_from_coverage(loader_file)
     if settings.get("trial"):
         from . import trial
 
@@ -38,6 +40,13 @@ def start(settings: dict[str, Any]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
     sys.meta_path.insert(0, _AfterImport(_PATCHES))
+
+
+def _hide_from_coverage(file: str) -> None:
+    """A `.pth` file can start coverage.py before our `sitecustomize`, which it then measures."""
+    if collector := compat.coverage_collector(compat.running_coverage()):
+        for measured in (collector.data, collector.file_tracers):
+            measured.pop(file, None)
 
 
 def _is_first_pytest() -> bool:
@@ -88,15 +97,27 @@ class _AfterImport:
 
 
 def _pytest(module: Any) -> None:
-    """Each pytest session, however it is started, begins in `_prepareconfig`."""
-    original = module._prepareconfig
-
-    def _prepareconfig(args: Any = None, plugins: Any = None, **options: Any) -> Any:
+    def prepare(*arguments: Any) -> Any:
+        if problem := compat.pytest_problem():
+            _step_aside(problem)
+            original, args, plugins, options = arguments
+            return original(args, plugins, **options)
         from .pytest import entry
 
-        return entry.prepare(original, args, plugins, options)
+        return entry.prepare(*arguments)
 
-    module._prepareconfig = _prepareconfig
+    if problem := compat.wrap_session_start(module, prepare):
+        _step_aside(problem)
+
+
+def _step_aside(reason: str) -> None:
+    from .pytest import unsupported
+
+    unsupported.step_aside(reason)
+
+
+def _random(module: Any) -> None:
+    host.first_random_state = module.getstate() if hasattr(module, "getstate") else None
 
 
 def _unittest(module: Any) -> None:
@@ -113,21 +134,20 @@ def _tox(module: ModuleType) -> None:
 
 def _queues(module: Any) -> None:
     """A queue's feeder thread prints its exception itself, perhaps where nothing captures it."""
-    original = module.Queue._on_queue_feeder_error
 
-    def _on_queue_feeder_error(error: Exception, item: object) -> None:
+    def note() -> None:
         import traceback
 
         if host.in_pytest:
             host.thread_errors.append(traceback.format_exc())
-        original(error, item)
 
-    module.Queue._on_queue_feeder_error = staticmethod(_on_queue_feeder_error)
+    compat.on_queue_error(module, note)
 
 
 _PATCHES: dict[str, Callable[[Any], None]] = {
-    "_pytest.config": _pytest,
+    compat.CONFIG_MODULE: _pytest,
     "multiprocessing.queues": _queues,
+    "random": _random,
     "tox": _tox,
     "unittest.result": _unittest,
 }

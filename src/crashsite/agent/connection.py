@@ -13,6 +13,7 @@ from os import open as os_open
 from os.path import exists, join
 
 from . import protocol
+from .descriptors import AboveStandardStreams
 from .protocol import TIMEOUT
 
 TYPE_CHECKING = False
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 settings: dict[str, Any] = {}
-_BINARY = getattr(os, "O_BINARY", 0)
+_FLAGS = os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
 def is_traced() -> bool:
@@ -33,7 +34,13 @@ def own_file(what: str) -> str:
 
 def create_own_file(what: str, flags: int) -> int:
     """Open one of this process's files, empty."""
-    return os_open(own_file(what), flags | os.O_CREAT | os.O_TRUNC | _BINARY, 0o600)
+    return open_file(own_file(what), flags | os.O_TRUNC)
+
+
+def open_file(path: str, flags: int) -> int:
+    """Open a file of the workspace, which is made if need be."""
+    with AboveStandardStreams():
+        return os_open(path, flags | _FLAGS, 0o600)
 
 
 def session_file(session: int, what: str) -> str:
@@ -82,3 +89,13 @@ def ask(kind: str, timeout: float | None = TIMEOUT, **fields: Any) -> Any:
             line.socket.close()
     except OSError:
         return None
+
+
+def file_time() -> float:
+    """Now, by the clock of file times, which runs a little behind the system's."""
+    fd = create_own_file("sink", os.O_WRONLY)
+    try:
+        os.write(fd, b"-")
+        return os.fstat(fd).st_mtime
+    finally:
+        os.close(fd)

@@ -13,6 +13,8 @@ forking_ourselves = False
 in_pytest = False
 thread_errors: list[str] = []
 """The tracebacks of other threads during the current test."""
+first_random_state: object = None
+"""That of `random` as it was imported, before anyone could seed it."""
 
 _dump: int | None = None
 

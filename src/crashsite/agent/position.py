@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import mmap
+import os
 import struct
 from typing import Literal, NamedTuple
+
+from . import connection
+from .descriptors import AboveStandardStreams
 
 STARTING, COLLECTION, SETUP, CALL, TEARDOWN, BETWEEN, FINISHING, DONE = range(8)
 IN_TEST = (SETUP, CALL, TEARDOWN)
 
-_STAGE, _PAUSED, _UNSAVED, _NODE = 0, 1, 4, 8
+_STAGE, _PAUSED, _DELEGATED, _UNSAVED, _NODE = 0, 1, 2, 4, 8
 _NODE_HEADER = struct.Struct("<II")
 _SIZE = 16384
 
@@ -39,10 +43,12 @@ class Marker:
     """The writing end. Moving it costs no system call."""
 
     def __init__(self, path: str) -> None:
-        with open(path, "w+b", buffering=0) as file:
+        # Not emptied: Windows refuses that while an earlier session still has it mapped.
+        with AboveStandardStreams(), open(connection.open_file(path, os.O_RDWR), "r+b", 0) as file:
             # Real bytes, not a hole: a full disk must fail here and not as a later SIGBUS.
             file.write(bytes(_SIZE))
             self._map: mmap.mmap | bytearray = mmap.mmap(file.fileno(), _SIZE)
+        self._shared = self._map
         self._serial = 0
 
     def enter(self, stage: int, node: str = "") -> None:
@@ -60,6 +66,14 @@ class Marker:
 
     def count_unsaved(self, tests: int) -> None:
         self._map[_UNSAVED:_NODE] = tests.to_bytes(4, "little")
+
+    def mark_delegated(self) -> None:
+        """In a forked child: tell the parent that its test is being run here."""
+        self._shared[_DELEGATED] = True
+
+    def take_delegated(self) -> bool:
+        delegated, self._map[_DELEGATED] = bool(self._map[_DELEGATED]), False
+        return delegated
 
     def detach(self) -> None:
         """In a forked child: later moves must not pass for the parent's."""

@@ -67,7 +67,11 @@ class Ledger:
         if place and place.unsaved:
             where = f" before {place.node}" if place.node else ""
             run.note(f"Coverage of the {place.unsaved} tests{where} was lost with the process.")
-        if evidence.role == "main" and not process.session and _is_pytest(evidence):
+        if (
+            evidence.role == "main"
+            and not (process.session or process.interpreter)
+            and _is_pytest(evidence)
+        ):
             run.note("The tests were not resumed: this Python ignores or lacks our PYTHONPATH.")
 
     def add(self, evidence: Evidence, process: Process) -> dict[str, Any]:

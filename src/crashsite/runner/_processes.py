@@ -23,6 +23,12 @@ class Process:
         self.session: Session | None = None
         """The session whose tests it runs, or is about to."""
         self.worker: str | None = None
+        self.lineage = ""
+        """Shared by a worker and its replacements, which take over its plugins' state."""
+        self.runs_test = False
+        """A plugin has forked it to run a test, so its death is that test's."""
+        self.delegate: Process | None = None
+        """The child that runs its current test."""
         self.joined = 0.0
         self.excused = False
         """Its end is no crash: it only keeps others, or we asked for that end."""

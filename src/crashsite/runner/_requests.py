@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from crashsite.agent import position, protocol
+from crashsite.capture import is_running
 from crashsite.runner._processes import Process
 from crashsite.runner._run import Run
 from crashsite.runner._server import Line, Message
@@ -147,7 +148,7 @@ class Requests:
             self._session.finish(self._sender)
 
     def give_up(self, request: Message) -> None:
-        self._run.note(f"crashsite cannot resume this pytest after a crash: {request['reason']}")
+        self._run.note(f"crashsite cannot resume this pytest after a crash: {request['reason']}.")
         process = self._sender
         process.joined = 0
         if process.session and not process.worker:
@@ -161,7 +162,15 @@ class Requests:
         process, session = self._sender, self._session
         process.session, process.worker = session, request["name"]
         session.workers[request["name"]] = process
-        return {"session": session.number, "crashes": session.crashes}
+        dead = session.dead_workers.pop(0) if session.dead_workers else None
+        process.lineage = dead.lineage if dead else f"{request['name']}-{process.pid}"
+        return {
+            "session": session.number,
+            "crashes": session.crashes,
+            "lineage": process.lineage,
+            "replaces": dead is not None,
+            "inherited_crash": dead.crash if dead else None,
+        }
 
     def worker_died(self, request: Message) -> Any:
         session = self._session
@@ -174,6 +183,7 @@ class Requests:
             if not process.crash and not process.excused:
                 return None
             session.lost_workers += 1
+            session.dead_workers.append(process)
             session.stalls = (
                 session.stalls + 1 if process.crash and not process.crash["test"] else 0
             )
@@ -181,8 +191,30 @@ class Requests:
 
         return self._answer_when(lambda: process.settled, answer)
 
-    def lost_workers(self, request: Message) -> int:
-        return self._session.lost_workers
+    def lost_workers(self, request: Message) -> Message | None:
+        session = self._session
+        incomplete = None if session.dead_workers else session.incomplete_plugins
+        return {"incomplete": incomplete} if session.lost_workers else None
+
+    def handed_over(self, request: Message) -> None:
+        self._session.incomplete_plugins |= request["incomplete"]
+
+    def files_kept(self, request: Message) -> None:
+        from crashsite.runner._kept_files import keep_files
+
+        for text in keep_files(request["losses"], self._run.out):
+            self._run.note(text)
+
+    def runs_test(self, request: Message) -> None:
+        child, parent = self._sender, self._run.processes[request["parent"]]
+        child.parent, child.runs_test, parent.delegate = parent, True, child
+        child.interpreter = self._session.interpreter
+
+    def child_crash(self, request: Message) -> Any:
+        child, self._sender.delegate = self._sender.delegate, None
+        if child is None or is_running(child.pid):
+            return None
+        return self._answer_when(lambda: child.settled, lambda: child.crash)
 
     def crashed_functions(self, request: Message) -> list[str]:
         return list({test.partition("[")[0] for test in self._session.crashed_tests if "[" in test})

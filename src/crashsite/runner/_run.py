@@ -37,7 +37,7 @@ _INTERRUPT_SECONDS = 15
 
 class Run:
     def __init__(self, options: Options, workspace: Workspace, out: str) -> None:
-        self.options, self.workspace, self._out = options, workspace, out
+        self.options, self.workspace, self.out = options, workspace, out
         self.loop = Loop(self._own_fault)
         self.console = Console()
         self.marker = workspace.boot
@@ -90,7 +90,7 @@ class Run:
     def ledger(self) -> Ledger:
         from crashsite.runner._ledger import Ledger
 
-        return Ledger(self, self._out)
+        return Ledger(self, self.out)
 
     def interrupted(self) -> bool:
         return any(monotonic() - when < _INTERRUPT_SECONDS for when in self.interrupts.values())
@@ -173,7 +173,7 @@ class Run:
         if dumped and cause == status:
             cause = -dumped
         if self._is_crash(process, cause, own=process.evidence is not None or starved):
-            self.crashed |= process.role() != "child"
+            self.crashed |= process.role() != "child" or process.runs_test
             for ancestor in process.ancestors():
                 ancestor.echoes.add(status)
             # Should the diagnosis fail, the test must fail all the same.

@@ -47,13 +47,14 @@ class Line:
 
 
 class Server:
-    def __init__(self, loop: Loop, folder: str, handle: Callable[[Line, Message], None]) -> None:
+    def __init__(self, loop: Loop, path: str, handle: Callable[[Line, Message], None]) -> None:
         self.handle = handle
         self.token = os.urandom(16)
         """A loopback port is open to each user of the machine."""
         if hasattr(socket, "AF_UNIX"):
             listener = socket.socket(socket.AF_UNIX)
-            listener.bind(os.path.join(folder, "socket"))
+            listener.bind(path)
+            os.chmod(path, 0o666)  # Its folder and the token decide who may speak.
         else:
             listener = socket.socket()
             listener.bind(("127.0.0.1", 0))

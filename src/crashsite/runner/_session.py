@@ -47,6 +47,9 @@ class Session:
         self.gpu_streak: list[str] = []
         self.workers: dict[str, Process] = {}
         self.lost_workers = 0
+        self.dead_workers: list[Process] = []
+        """Those that no replacement has taken over from."""
+        self.incomplete_plugins: dict[str, str] = {}
         self.stalls = 0
         self.finished = self.resumed = self.doomed = False
         self.can_resume = True

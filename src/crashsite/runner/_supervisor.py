@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
+from crashsite.agent.descriptors import fill_standard_streams
 from crashsite.errors import UserError
 from crashsite.runner._options import Options
 from crashsite.runner._output import prepare_output
@@ -29,9 +30,10 @@ def supervise(options: Options) -> int:
     """
     if options.dump and os.name != "nt":
         raise UserError("--dump is for Windows. Here, `ulimit -c unlimited` leaves a core file.")
+    fill_standard_streams()
     out = prepare_output(options.out)
     try:
-        workspace = Workspace()
+        workspace = Workspace(shareable=not options.cpu)
     except OSError as error:
         raise UserError(f"cannot make a temporary folder: {error}") from None
     watchdog = Watchdog(workspace)
@@ -76,7 +78,7 @@ class _Supervisor:
 
     def _start(self) -> None:
         run = self._run
-        server = Server(run.loop, run.workspace.path, Requests(run, self._relay).handle)
+        server = Server(run.loop, run.workspace.socket, Requests(run, self._relay).handle)
         threads = 2 if run.emulation else 1  # QEMU has one of its own.
         facts = {"fork": run.watcher.can_fork, "descriptors": _inherited(), "threads": threads}
         run.workspace.install_agent({**server.settings, **facts, "trial": run.options.trial})

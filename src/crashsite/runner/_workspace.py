@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import signal
+import stat
+import sys
 import tempfile
 from contextlib import suppress
 from typing import Any
@@ -25,18 +27,40 @@ _BANNERS = {
 
 
 class Workspace:
-    def __init__(self) -> None:
-        too_long = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
-        self.path = os.path.realpath(tempfile.mkdtemp("", _PREFIX, "/tmp" if too_long else None))
+    """Root's command may become another user, so root's folder is open to whoever knows its path.
+
+    That path has a random part, and stands only in the environment of the command. The socket
+    lies outside it, since anyone can list the paths of sockets.
+    """
+
+    def __init__(self, *, shareable: bool) -> None:
+        self._shared = shareable and sys.platform != "win32" and os.geteuid() == 0
+        parent = os.path.realpath(tempfile.gettempdir())
+        unfit = len(os.fsencode(parent)) > _LONGEST_FOLDER or os.pathsep in parent
+        self._outer = os.path.realpath(
+            tempfile.mkdtemp("", _PREFIX, "/tmp" if unfit and os.name == "posix" else parent)
+        )
+        self.socket = os.path.join(self._outer, "socket")
+        self.path = self._outer
+        if self._shared:
+            self.path = os.path.join(self._outer, _PREFIX + os.urandom(16).hex())
+            os.mkdir(self.path)
+            os.chmod(self.path, 0o1777)
+            os.chmod(self._outer, 0o711)
         self.boot = os.path.join(self.path, "boot")
         os.mkdir(self.boot)
 
     def install_agent(self, settings: dict[str, Any]) -> None:
         folder = os.path.dirname(agent.__file__)
+        if self._shared and not _is_public(os.path.join(folder, "bootstrap.py")):
+            folder = shutil.copytree(folder, os.path.join(self.boot, "agent-copy"))
         target = os.path.join(self.boot, "sitecustomize.py")
         shutil.copyfile(os.path.join(folder, "_sitecustomize.py"), target)
         with open(target, "a", encoding="ascii") as file:
             file.write(f"load({folder!a}, {dict(settings, workspace=self.path)!a})\n")
+        for inside, _, names in os.walk(self.boot) if self._shared else ():
+            for path in (inside, *(os.path.join(inside, name) for name in names)):
+                os.chmod(path, 0o755)
 
     def environment(self) -> dict[str, str]:
         """Ours, with this run's agent in place of that of a run around it."""
@@ -83,4 +107,14 @@ class Workspace:
                 os.unlink(protocol.process_file(self.path, pid, what))
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        shutil.rmtree(self._outer, ignore_errors=True)
+
+
+def _is_public(file: str) -> bool:
+    """Whether each user can read a file."""
+    path, needed = os.path.realpath(file), stat.S_IROTH
+    while os.stat(path).st_mode & needed:
+        if path == os.sep:
+            return True
+        path, needed = os.path.dirname(path), stat.S_IXOTH
+    return False

@@ -40,6 +40,18 @@ def open_files() -> Iterator[tuple[int, str, int, os.stat_result]]:
             yield fd, path, fcntl.fcntl(fd, fcntl.F_GETFL), status
 
 
+def _is_callers(fd: int) -> bool:
+    """Whether it comes from whoever started crashsite, as make's job server does."""
+    return os.get_inheritable(fd) and fd in connection.settings["descriptors"]
+
+
+def _is_locked(fd: int) -> bool:
+    """A copy would share some kinds of lock and lack the others."""
+    with suppress(OSError), open(f"/proc/self/fdinfo/{fd}", "rb") as info:
+        return b"\nlock:" in info.read()
+    return False
+
+
 def obstacle() -> str | None:
     """What rules out a fork, native threads aside."""
     if not connection.settings["fork"] or not os.path.isdir("/proc/self/task"):
@@ -54,7 +66,9 @@ def obstacle() -> str | None:
             # A file that is both read and written is cached in memory, and the copy goes stale.
             if flags & os.O_ACCMODE == os.O_RDWR:
                 return f"{path} is open"
-        elif not os.get_inheritable(fd) or fd not in connection.settings["descriptors"]:
+            if not _is_callers(fd) and _is_locked(fd):
+                return f"{path} is locked"
+        elif not _is_callers(fd):
             return f"{path} is open"
     with open("/proc/self/maps", "rb") as maps:
         workspace = os.fsencode(connection.settings["workspace"])
@@ -114,34 +128,48 @@ def flush(descriptors: set[int]) -> None:
 
 
 class Forker:
-    """Starts successors as copies of this process, as it is now."""
+    """Starts successors as copies of this process, as it is now.
+
+    While it waits, it has none of the program's files open. Otherwise it would share their
+    offsets, and keep a lock or a busy executable after the tests had closed it.
+    """
 
     def __init__(self) -> None:
-        files = [(fd, flags, status) for fd, _, flags, status in open_files()]
-        regular = [(fd, flags) for fd, flags, status in files if stat.S_ISREG(status.st_mode)]
-        self._outputs = {fd for fd, flags in regular if flags & os.O_WRONLY}
-        self._offsets = {
-            fd: os.lseek(fd, 0, os.SEEK_CUR) for fd, _ in regular if fd not in self._outputs
-        }
         self._children: set[int] = set()
-        flush(self._outputs)
+        self._closed: dict[int, tuple[int, int, bool]] = {}
+        flush({fd for fd, _, flags, _ in open_files() if flags & os.O_WRONLY})
         if "ctypes" in sys.modules:
             sys.modules["ctypes"].CDLL(None).fflush(None)
 
+    def close_files(self) -> None:
+        for fd, _, flags, status in list(open_files()):
+            if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR) and not _is_callers(fd):
+                with suppress(OSError):
+                    state = flags, os.lseek(fd, 0, os.SEEK_CUR), os.get_inheritable(fd)
+                    _reopen(fd, os.O_PATH, inheritable=False)
+                    self._closed[fd] = state
+
+    def reopen_files(self) -> bool:
+        """Returns whether each could be opened again."""
+        try:
+            for fd, (flags, offset, inheritable) in list(self._closed.items()):
+                _reopen(fd, flags & ~(os.O_NOFOLLOW | os.O_TMPFILE), inheritable=inheritable)
+                del self._closed[fd]
+                if flags & os.O_WRONLY:
+                    os.lseek(fd, 0, os.SEEK_END)
+                    shared_outputs.add(fd)
+                else:
+                    os.lseek(fd, offset, os.SEEK_SET)
+        except OSError:
+            return False
+        return True
+
     def start(self) -> int:
-        shared_outputs.update(self._outputs)
-        pid = fork()
-        if pid:
+        self.reopen_files()
+        if pid := fork():
             self._children.add(pid)
-            return pid
-        # A fork shares its read offsets: give the copy its own, from where they stood.
-        for fd, offset in self._offsets.items():
-            with suppress(OSError):
-                own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
-                os.lseek(own, offset, os.SEEK_SET)
-                os.dup2(own, fd, os.get_inheritable(fd))
-                os.close(own)
-        return 0
+            self.close_files()
+        return pid
 
     def ended(self) -> Iterator[tuple[int, int]]:
         for pid in list(self._children):
@@ -149,3 +177,9 @@ class Forker:
             if done:
                 self._children.remove(pid)
                 yield pid, os.waitstatus_to_exitcode(status)
+
+
+def _reopen(fd: int, flags: int, *, inheritable: bool) -> None:
+    opened = os.open(f"/proc/self/fd/{fd}", flags)
+    os.dup2(opened, fd, inheritable)
+    os.close(opened)

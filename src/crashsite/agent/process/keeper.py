@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from .. import connection, host
+from ..descriptors import AboveStandardStreams
 from . import forking, signals
 
 _POLL = 0.05
@@ -41,7 +42,8 @@ def keep(
     held = signals.Held()
     status = 1
     try:
-        line = connection.Line()
+        with AboveStandardStreams():
+            line = connection.Line()
         host.mark_inherited(line.socket.fileno())
         line.send("keep", session=session, role=role)
         while True:
@@ -102,11 +104,12 @@ def leave_snapshot(session: int, prepare: Callable[[], bool]) -> bool:
         return False
     # Forked twice, so that a test finds no child that it did not start.
     try:
+        starter.close_files()
         snapshot = forking.fork()
     except BaseException:
         os._exit(1)
     if snapshot:
         connection.ask("snapshot", session=session, child=snapshot)
         os._exit(0)
-    keep(session, starter, "snapshot", prepare)
+    keep(session, starter, "snapshot", lambda: starter.reopen_files() and prepare())
     return True

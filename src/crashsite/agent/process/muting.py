@@ -28,7 +28,7 @@ def muted(*, forked: bool) -> Iterator[None]:
     """
     saved: dict[int, int] = {}
     # A file of our own and not /dev/null, so that a descriptor that still points at it is known.
-    sink = os.open(connection.own_file("sink"), os.O_WRONLY | os.O_CREAT, 0o600)
+    sink = connection.create_own_file("sink", os.O_WRONLY)
 
     def mute(fd: int) -> None:
         if fd in saved:  # Closed since, and its number reused.

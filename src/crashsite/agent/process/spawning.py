@@ -8,20 +8,19 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from .. import connection, interpreter, protocol
+from .. import compat, connection, interpreter, protocol
 from . import forking, keeper, pythonpath, signals
 
 
 def _python() -> str:
     """A Windows virtual environment's python.exe only starts the real one, under another id."""
-    return getattr(sys, "_base_executable", sys.executable) if os.name == "nt" else sys.executable
+    return compat.base_executable() if os.name == "nt" else sys.executable
 
 
 def _command(function: str, session: int) -> list[str]:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [
         _python(),
-        *flags,
+        *compat.interpreter_flags(),
         "-c",
         f"import _crashsite.process.spawning as s; s.{function}({session})",
     ]

@@ -6,11 +6,9 @@ import os
 from contextlib import suppress
 from typing import Any
 
-import _pytest.capture
+from .. import compat, connection, protocol
 
-from .. import connection, protocol
-
-_BASE: Any = getattr(_pytest.capture, "FDCaptureBase", _pytest.capture.FDCaptureBinary)
+_BASE = compat.capture_class()
 
 
 class CaptureFiles:
@@ -19,8 +17,8 @@ class CaptureFiles:
         self._pid = os.getpid()
         self._original = original = _BASE.__init__
 
-        def __init__(capture: Any, targetfd: int) -> None:
-            original(capture, targetfd)
+        def __init__(capture: Any, targetfd: int, *more: Any, **options: Any) -> None:
+            original(capture, targetfd, *more, **options)
             if targetfd in (1, 2) and os.getpid() == self._pid:
                 self._adopt(capture, targetfd)
 
@@ -42,8 +40,7 @@ class CaptureFiles:
             # A child may still hold the old file, and must not write into the new one.
             os.unlink(connection.own_file(name))
         with suppress(OSError):
-            flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
-            named = os.open(connection.own_file(name), flags, 0o600)
+            named = connection.create_own_file(name, os.O_RDWR)
             os.dup2(named, capture.tmpfile.fileno(), inheritable=False)
             os.close(named)
 

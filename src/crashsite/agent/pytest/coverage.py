@@ -6,24 +6,18 @@ coverage.py's own save writes to SQLite, and costs more than most tests do.
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import suppress
 from glob import escape, glob
 from time import perf_counter
 from typing import Any
 
-from .. import connection, protocol
+from .. import compat, connection, protocol
 from ..position import Marker
 
 _ALLOWANCE = 0.3
 """Seconds that saving may take in any run..."""
 _SHARE = 0.03
 """...and the share of the run's time that it may take beyond that."""
-
-
-def _collector() -> Any:
-    coverage: Any = getattr(sys.modules.get("coverage"), "Coverage", None)
-    return getattr(coverage.current(), "_collector", None) if hasattr(coverage, "current") else None
 
 
 class SavedCoverage:
@@ -40,12 +34,13 @@ class SavedCoverage:
         self._logged: dict[str, set[Any]] = {}
 
     def save(self, *, force: bool = False) -> None:
-        collector = _collector()
-        if collector is None:
+        coverage = compat.running_coverage()
+        if coverage is None:
             return
+        collector = compat.coverage_collector(coverage)
         self._unsaved += 1
         now = self._clock[0]()
-        if force or self._spent < _ALLOWANCE + _SHARE * (now - self._start):
+        if collector and (force or self._spent < _ALLOWANCE + _SHARE * (now - self._start)):
             with suppress(Exception):
                 self._follow(collector)
                 self._log(collector)
@@ -75,13 +70,13 @@ class SavedCoverage:
                 new[file] = lines.copy() - logged
                 logged |= new[file]
         if new:
-            record = collector.covdata._current_context, new, dict(collector.file_tracers)
+            record = compat.coverage_context(collector), new, dict(collector.file_tracers)
             with self._open(self._path, "ab") as log:
                 log.write(protocol.pack(record))
 
     def merge(self) -> None:
         """Add what the session's other processes logged to the data of this one."""
-        collector = _collector()
+        collector = compat.coverage_collector(compat.running_coverage())
         if collector is None:
             return
         try:
@@ -92,8 +87,8 @@ class SavedCoverage:
                         collector.file_tracers.update(tracers)
                         for file, lines in new.items():
                             contexts.setdefault(context, {}).setdefault(file, set()).update(lines)
-            collector._activity = lambda: True  # Or a flush finds nothing to do.
-            current = collector.covdata._current_context
+            compat.always_flush(collector)
+            current = compat.coverage_context(collector)
             for context, data in [*contexts.items(), (current, {})]:
                 collector.flush_data()
                 collector.covdata.set_context(context)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from .. import connection, protocol
+from .. import compat, connection, protocol
 
 
 def drop(config: pytest.Config, crashes: list[dict[str, Any]]) -> None:
@@ -16,7 +16,11 @@ def drop(config: pytest.Config, crashes: list[dict[str, Any]]) -> None:
         for hook in caller.get_hookimpls():
             code = getattr(hook.function, "__code__", None)
             theirs = code and not hook.function.__module__.startswith(("_pytest", "_crashsite"))
-            if code and theirs and (code.co_filename, code.co_name) in calls:
-                caller._remove_plugin(hook.plugin)
+            if (
+                code
+                and theirs
+                and (code.co_filename, code.co_name) in calls
+                and compat.remove_hook(caller, hook.plugin)
+            ):
                 text = f"{name} of {code.co_filename} crashed, and was left out from then on."
                 connection.ask("note", text=text)

@@ -9,29 +9,33 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .. import connection, host, interpreter, protocol
+from .. import compat, connection, host, interpreter, protocol
 from ..process import forking, keeper
 from .plugin import Watch
 from .recorder import Recorder
+from .unsupported import step_aside
 
 _RUNNER_MODULES = ("_pytest.", "runpy", "importlib.")
 
 
 def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict[str, Any]) -> Any:
-    """Stands in for pytest's `_prepareconfig`."""
+    """Begin a session: `original` makes pytest's configuration, here with our plugins added."""
     ours: list[Any] = []
+    caller = next(
+        f for f in compat.frames() if not f.f_globals.get("__name__", "").startswith("_crashsite")
+    )
     if not host.in_pytest and protocol.OWNER not in os.environ:
         try:
-            ours = _plugins(sys._getframe(2), args, plugins)
+            ours = _plugins(caller, args, plugins)
         except Exception as error:
-            connection.ask("give_up", reason=repr(error))
+            step_aside(f"its start raised {error!r}")
     if not ours:
         return original(args, plugins, **options)
-    watch: Watch = ours[0]
+    watch = next(each for each in ours if isinstance(each, Watch))
     if connection.settings.get("trial"):
         from .trial import Trial
 
-        ours.append(Trial(watch.session, _script(sys._getframe(2)) is not None))
+        ours.append(Trial(watch.session, _script(caller) is not None))
     try:
         return original(args, [*(plugins or ()), *ours], **options)
     except BaseException:
@@ -41,12 +45,18 @@ def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict
 
 def _plugins(caller: FrameType, args: Any, plugins: Any) -> list[Any]:
     controller = os.environ.pop(protocol.CONTROLLER, None)
-    if caller.f_globals.get("__name__") == "__channelexec__":
+    if caller.f_globals.get("__name__") == compat.WORKER_MODULE:
         name = os.environ.get("PYTEST_XDIST_WORKER")
         order = controller and connection.ask("worker", session=int(controller), name=name)
-        return [Watch(order)] if order else []
+        if not order:
+            return []
+        from .xdist_worker import Worker
 
-    if caller.f_globals.get("__name__") != "_pytest.config":
+        watch = Watch(order)
+        worker = Worker(watch, order)
+        return [watch, worker, *filter(None, [watch.handover])]
+
+    if caller.f_globals.get("__name__") != compat.CONFIG_MODULE:
         return []  # A tool that only wants to read the configuration.
     succeeds = os.environ.pop(protocol.SUCCESSOR, None)
     session = int(succeeds) if succeeds else _begin(caller, args, plugins)
@@ -56,11 +66,12 @@ def _plugins(caller: FrameType, args: Any, plugins: Any) -> list[Any]:
     watch = Watch(order)
     recorder = Recorder(watch, order)
     if not order["resumed"]:
-        return [watch, recorder]
+        return [recorder, watch]
 
     from .restart import Restart
 
-    return [watch, recorder, Restart(watch, recorder, order)]
+    restart = Restart(watch, recorder, order)
+    return [recorder, watch, restart, restart.handover]
 
 
 def _begin(caller: FrameType, args: Any, plugins: Any) -> int | None:

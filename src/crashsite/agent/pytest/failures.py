@@ -6,14 +6,14 @@ import os
 import re
 import threading
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import suppress
 from subprocess import SubprocessError
 from typing import Any
 
 import pytest
 
-from .. import connection, host
+from .. import compat, connection, host
 from ..process import forking
 from .wrapping import outermost_wrapper
 
@@ -26,25 +26,10 @@ class Failures:
         self._sticky: re.Pattern[str] | None = None
         self._gpu_fault: dict[str, Any] | None = None
         self._passed_any = False
-        # Below `threading.excepthook`, which pytest and tests both replace.
-        self._make_hook = threading._make_invoke_excepthook  # type: ignore[attr-defined]
-        threading._make_invoke_excepthook = self._noting_hook  # type: ignore[attr-defined]
+        self.close = compat.on_thread_error(_note_thread_error)
 
     def _ask(self, what: str, **fields: Any) -> Any:
         return connection.ask("failure", session=self._session, what=what, **fields)
-
-    def close(self) -> None:
-        threading._make_invoke_excepthook = self._make_hook  # type: ignore[attr-defined]
-
-    def _noting_hook(self) -> Callable[[threading.Thread], None]:
-        invoke, errors, describe = self._make_hook(), host.thread_errors, traceback.format_exc
-
-        def invoke_excepthook(thread: threading.Thread) -> None:
-            with suppress(Exception):
-                errors.append(f"Exception in thread {thread.name}:\n{describe()}")
-            invoke(thread)
-
-        return invoke_excepthook
 
     @outermost_wrapper
     def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
@@ -98,7 +83,7 @@ class Failures:
     def leave(self, item: pytest.Item) -> None:
         if connection.ask("leaving", session=self._session):
             with suppress(BaseException):
-                item.session._setupstate.teardown_exact(None)
+                compat.tear_down_all(item.session)
             forking.flush(set())
             os._exit(1)
 
@@ -116,6 +101,11 @@ class Failures:
         stats = terminal.stats if terminal else {}
         ran = [str(r.nodeid) for kind in ("passed", "failed") for r in stats.get(kind, ())]
         self._ask("cases", cases=cases, ran=[x for x in ran if x.partition("[")[0] in functions])
+
+
+def _note_thread_error(thread: threading.Thread) -> None:
+    with suppress(Exception):
+        host.thread_errors.append(f"Exception in thread {thread.name}:\n{traceback.format_exc()}")
 
 
 def label(value: object) -> str:

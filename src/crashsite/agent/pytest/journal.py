@@ -17,11 +17,13 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import pytest
 
 from .. import connection, protocol
+from ..descriptors import AboveStandardStreams
 from ..protocol import JOURNAL_LENGTH
 
 PLAN, START, REPORT, RICH_REPORT, WARNING, STATE, END = range(7)
@@ -33,21 +35,24 @@ _GROWTH = 1 << 20
 
 
 class Journal:
-    def __init__(self, session: int) -> None:
-        self._session = session
-        self._path = connection.session_file(session, "journal")
+    def __init__(self, session: int, name: str = "journal") -> None:
         self.writing = True
+        self._session = session
+        self._path = connection.session_file(session, name)
+        self._file: Any = None
         self._map: mmap.mmap | bytearray = bytearray(START_OF_RECORDS)
         self._make_room(START_OF_RECORDS)
 
     def _make_room(self, size: int) -> None:
+        """The file stays open, since the tests may give up the right to open it."""
         try:
-            with open(self._path, "a+b") as file:
-                if file.tell() <= size:
-                    # Real bytes, not a hole: a full disk must fail here and not as a later SIGBUS.
-                    file.write(bytes(size - file.tell() + _GROWTH))
-                    file.flush()
-                self._map = mmap.mmap(file.fileno(), 0)
+            self._file = self._file or open(connection.open_file(self._path, os.O_RDWR), "r+b")  # noqa: SIM115
+            if (end := self._file.seek(0, os.SEEK_END)) <= size:
+                # Real bytes, not a hole: a full disk must fail here and not as a later SIGBUS.
+                self._file.write(bytes(size - end + _GROWTH))
+                self._file.flush()
+            with AboveStandardStreams():
+                self._map = mmap.mmap(self._file.fileno(), 0)
         except OSError as error:
             self.writing = False
             connection.ask("no_journal", session=self._session, reason=error.strerror)
@@ -84,10 +89,10 @@ class Journal:
 
     def read(self, start: int) -> list[tuple[Record, int]]:
         """The complete records from an offset on, each with the offset of its end."""
-        with open(self._path, "rb") as file:
-            (length,) = JOURNAL_LENGTH.unpack(file.read(START_OF_RECORDS))
-            file.seek(start, os.SEEK_CUR)
-            data = file.read(length - start)
+        end = START_OF_RECORDS + JOURNAL_LENGTH.unpack_from(self._map)[0]
+        if end > len(self._map):
+            self._make_room(end - 1)  # Another process has made it longer.
+        data = bytes(self._map[START_OF_RECORDS + start : end])
         return [(record, start + end) for record, end in protocol.unpack(data)]
 
     def truncate(self, size: int) -> None:
@@ -97,6 +102,8 @@ class Journal:
     def close(self) -> None:
         self.writing = False
         self._map = bytearray(START_OF_RECORDS)
+        with suppress(AttributeError, OSError):
+            self._file.close()
 
 
 def load_report(config: pytest.Config, record: Record) -> pytest.TestReport:

@@ -2,44 +2,76 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pytest
 
-from .. import connection, host, position, protocol
+from .. import connection, host, position, protocol, randomness
 from ..process import forking, pythonpath
 from . import deadly_hooks
 from .capture import CaptureFiles
+from .checkpoints import Checkpoints
 from .coverage import SavedCoverage
 from .failures import Failures
-from .reports import collection_failure
+from .reports import collection_failure, fail_with
 from .wrapping import outermost_wrapper
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from .handover import Handover
 
 Wrapper = Generator[None, Any, None]
 
 
+class TestObserver(Protocol):
+    def began(self, item: pytest.Item) -> None: ...
+
+    def ended(self, item: pytest.Item) -> None: ...
+
+
 class Watch:
+    marker: position.Marker
+
     def __init__(self, order: dict[str, Any]) -> None:
         self.session: int = order["session"]
         self.crashes: list[dict[str, Any]] = order["crashes"]
         self.failures = Failures(self.session)
-        self.recorder: Recorder | None = None
+        self.checkpoints = Checkpoints(self.session, order.get("lineage", "main"))
+        self.handover: Handover | None = None
+        """Set in a process that carries on after a crash."""
+        self.recorder: TestObserver | None = None
         self._files = CaptureFiles()
         self._collectors: list[str] = []
+        self._in_child = False
         self._take_over()
         host.in_pytest = True
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: self.marker.detach())
+            os.register_at_fork(after_in_child=self._after_fork)
+        # This runs after the handlers that plugins register, which may write their reports.
+        atexit.register(self._finish_handover)
+
+    def _finish_handover(self) -> None:
+        if self.handover:
+            self.handover.finish()
+
+    def _after_fork(self) -> None:
+        self.marker.detach()
+        self.checkpoints.journal.writing = False
+        self._is_fork = True
 
     def _take_over(self) -> None:
+        self._is_fork = False
         self.marker = position.Marker(connection.own_file("position"))
         self.coverage = SavedCoverage(self.session, self.marker)
         os.environ[protocol.OWNER] = str(os.getpid())
+
+    def begin_handover(self) -> Handover:
+        from .handover import Handover
+
+        self.handover = Handover(self.session, self.checkpoints)
+        return self.handover
 
     def succeed(self, order: dict[str, Any], config: pytest.Config) -> None:
         """In a fork of the snapshot: become a process of our own."""
@@ -49,9 +81,16 @@ class Watch:
         deadly_hooks.drop(config, self.crashes)
         self._files.renew()
         self.coverage.save()
+        self.checkpoints.journal.writing = True
+        randomness.reseed_unseeded()
+        if self.handover:
+            config.pluginmanager.unregister(self.handover)
+        config.pluginmanager.register(self.begin_handover())
 
     def finish(self) -> None:
         self.marker.enter(position.DONE)
+        self._finish_handover()
+        self.checkpoints.journal.close()
         self._files.close()
         self.failures.close()
         os.environ.pop(protocol.OWNER, None)
@@ -65,6 +104,7 @@ class Watch:
     @pytest.hookimpl(tryfirst=True)
     def pytest_addhooks(self, pluginmanager: Any) -> None:
         pluginmanager.register(self.failures)
+        pluginmanager.register(self.checkpoints)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self) -> Wrapper:
@@ -101,16 +141,23 @@ class Watch:
         self.marker.enter(position.BETWEEN)
         self.coverage.save()
         yield
+        self.checkpoints.active = False
+        if self.handover:
+            self.handover.end_tests()
 
     @outermost_wrapper
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
+        if not self.checkpoints.active:  # The stand-in of a test that died.
+            return (yield)
+        self.checkpoints.before_test(item)
         self.marker.enter(position.SETUP, item.nodeid)
         if self.recorder:
             self.recorder.began(item)
         result = yield
+        self.checkpoints.after_test(item)
         if self.recorder:
             self.recorder.ended(item)
         self.marker.enter(position.BETWEEN)
@@ -121,8 +168,33 @@ class Watch:
         return result
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self) -> None:
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._is_fork:
+            self._run_for_parent(item)
         self.marker.advance(position.SETUP)
+
+    def _run_for_parent(self, item: pytest.Item) -> None:
+        """A plugin such as pytest-forked runs the test in this child. Its death is the test's."""
+        self._is_fork = False
+        self.marker.mark_delegated()
+        self.marker = position.Marker(connection.own_file("position"))
+        self.marker.enter(position.SETUP, item.nodeid)
+        self._in_child = True
+        connection.ask("runs_test", session=self.session, parent=os.getppid())
+
+    @outermost_wrapper
+    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        if self._in_child and call.when == "teardown":
+            self.marker.enter(position.DONE)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self.marker.take_delegated() and (
+            crash := connection.ask("child_crash", session=self.session)
+        ):
+            fail_with(crash, report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:

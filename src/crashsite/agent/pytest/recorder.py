@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .. import connection, protocol
+from .. import compat, connection, protocol
 from ..process import forking, keeper
-from . import journal, side_state
+from . import builtin_state, journal
 from .plugin import Watch, Wrapper
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Recorder:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._config = session.config
-        self._state = side_state.SideState(session.config, self.journal)
+        self._state = builtin_state.BuiltinState(session.config, self.journal)
         seeds = {k: v for k, v in vars(session.config.option).items() if k.endswith("_seed")}
         if seeds := {name: seed for name, seed in seeds.items() if type(seed) in (int, str)}:
             connection.ask("options", session=self._watch.session, options=seeds)
@@ -39,15 +39,20 @@ class Recorder:
             from .xdist import Workers
 
             self._in_flight = {}
-            session.config.pluginmanager.register(Workers(controller, self._watch.session))
+            if problem := compat.xdist_problem(controller):
+                text = f"pytest-xdist was left to deal with crashed workers itself: {problem}."
+                connection.ask("note", text=text)
+            else:
+                session.config.pluginmanager.register(Workers(controller, self._watch.session))
             os.environ.pop(protocol.OWNER, None)
             os.environ[protocol.CONTROLLER] = str(self._watch.session)
             self._watch.marker.pause(True)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
-        collected = session.items
+        collected, watch = getattr(session, "items", []), self._watch
         if self._in_flight is None and self._will_run(session):
+            watch.checkpoints.take_baseline(session, replayed=True)
             if not (self.replay and self.replay.plan):
                 self.journal.add(journal.PLAN, [item.nodeid for item in collected])
             self._state.save()
@@ -58,14 +63,18 @@ class Recorder:
                 self._watch.succeed(order, session.config)
                 self.journal.writing = True
             if self.replay:
-                session.items = self.replay.resume(session, self._watch.crashes, self.planned_ids)
+                assert watch.handover
+                session.items = self.replay.resume(
+                    session, watch.crashes, self.planned_ids, watch.handover
+                )
+            watch.checkpoints.start()
         yield
         session.items = collected
-        if self.replay or (
-            self._in_flight is not None
-            and connection.ask("lost_workers", session=self._watch.session)
-        ):
-            self._watch.coverage.merge()
+        lost = self._in_flight is not None and connection.ask("lost_workers", session=watch.session)
+        if self.replay or lost:
+            watch.coverage.merge()
+        if lost:
+            watch.begin_handover().follow_workers(session.config, lost["incomplete"])
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtestloop")
     def pytest_runtestloop_unless_stopped(self, session: pytest.Session) -> None:
@@ -119,7 +128,7 @@ class Recorder:
 
     def pytest_warning_recorded(self, warning_message: Any, when: str, nodeid: str) -> None:
         if when == "runtest":
-            self.journal.add(journal.WARNING, nodeid, *side_state.pack_warning(warning_message))
+            self.journal.add(journal.WARNING, nodeid, *builtin_state.pack_warning(warning_message))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self) -> Wrapper:

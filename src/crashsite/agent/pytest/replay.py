@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytest
 
 from .. import connection
 from ..process.muting import muted
-from . import journal, side_state
+from . import builtin_state, journal
+from .handover import Handover
 from .reports import PHASES, closing_reports, collection_failure
 
 _REPORTS = (journal.REPORT, journal.RICH_REPORT)
@@ -25,7 +27,6 @@ class Replay:
         self._offset = 0
         self._finished: Counter[str] = Counter()
         self._open: journal.Record | None = None
-        self._logged: list[pytest.TestReport] = []
         self.plan: list[str] = []
 
     def read_plan(self) -> None:
@@ -42,21 +43,19 @@ class Replay:
         self, session: pytest.Session, records: list[tuple[journal.Record, int]], *, forked: bool
     ) -> None:
         config, hook = session.config, session.config.hook
-        writing, self._journal.writing = self._journal.writing, False
-        with muted(forked=forked):
+        with self._replaying(forked=forked):
             for record, self._offset in records:
                 kind = record[0]
                 if kind in _REPORTS:
-                    self._logged.append(journal.load_report(config, record))
-                    hook.pytest_runtest_logreport(report=self._logged[-1])
+                    hook.pytest_runtest_logreport(report=journal.load_report(config, record))
                 elif kind == journal.START:
-                    self._open, self._logged = record, []
+                    self._open = record
                     hook = _hooks_for(session, record[3])
                     hook.pytest_runtest_logstart(nodeid=record[2], location=record[3])
                 elif kind == journal.END:
                     self._close(hook)
                 elif kind == journal.WARNING:
-                    warning = side_state.load_warning(*record[2:])
+                    warning = builtin_state.load_warning(*record[2:])
                     hook.pytest_warning_recorded.call_historic(
                         kwargs={
                             "warning_message": warning,
@@ -66,10 +65,18 @@ class Replay:
                         }
                     )
                 elif kind == journal.STATE:
-                    side_state.restore(config, *record[1:])
+                    builtin_state.restore(config, *record[1:])
                 elif kind == journal.PLAN:
                     self.plan = record[1]
-        self._journal.writing = writing
+
+    @contextmanager
+    def _replaying(self, *, forked: bool) -> Iterator[None]:
+        writing, self._journal.writing = self._journal.writing, False
+        try:
+            with muted(forked=forked):
+                yield
+        finally:
+            self._journal.writing = writing
 
     def _close(self, hook: Any) -> None:
         assert self._open
@@ -79,7 +86,11 @@ class Replay:
         self._open = None
 
     def resume(
-        self, session: pytest.Session, crashes: list[dict[str, Any]], ids: dict[pytest.Item, str]
+        self,
+        session: pytest.Session,
+        crashes: list[dict[str, Any]],
+        ids: dict[pytest.Item, str],
+        handover: Handover,
     ) -> list[pytest.Item]:
         """Replay the rest, fail the test that died, and return the tests that are left.
 
@@ -94,6 +105,7 @@ class Replay:
             if kind in (journal.END, journal.START, *_REPORTS):
                 break
         self._journal.truncate(records[-1][1] if records else self._offset)
+        last_reports = self._take_last_reports(session.config, records)
         self._play(session, records, forked=False)
         self._after_replay()
 
@@ -103,22 +115,62 @@ class Replay:
             # It died in the instant before its start was journalled.
             item = next((item for item in session.items if item.nodeid == test), None)
             if item is not None:
-                self._open, self._logged = (journal.START, test, test, item.location), []
+                self._open = journal.START, test, test, item.location
                 self._journal.add(*self._open)
+        handover.take_over(session, in_tests[-1] if in_tests else None)
         if self._open and crashes:
-            _, _, nodeid, location = self._open
-            hook = _hooks_for(session, location)
-            for report in closing_reports(
-                (in_tests or crashes)[-1], nodeid, location, self._logged
-            ):
-                hook.pytest_runtest_logreport(report=report)
-            self._journal.add(journal.END)
-            self._close(hook)
+            last = (in_tests or crashes)[-1]
+            remaining = self._fail_open_test(session, last, last_reports, ids, handover)
+        else:
+            remaining = self._remaining(session, ids)
         for crash in crashes:
             if not crash["test"]:
                 session.config.hook.pytest_collectreport(report=collection_failure(crash))
+        return remaining
 
-        return self._remaining(session, ids)
+    def _take_last_reports(
+        self, config: pytest.Config, records: list[tuple[journal.Record, int]]
+    ) -> list[pytest.TestReport]:
+        """Remove the reports of a test that is not over, which its stand-in is to log."""
+        ends = [
+            i for i, (record, _) in enumerate(records) if record[0] in (journal.START, journal.END)
+        ]
+        start = ends[-1] if ends else 0
+        last = [record for record, _ in records[start:] if record[0] in _REPORTS]
+        records[start:] = [entry for entry in records[start:] if entry[0][0] not in _REPORTS]
+        return [journal.load_report(config, record) for record in last]
+
+    def _fail_open_test(
+        self,
+        session: pytest.Session,
+        crash: dict[str, Any],
+        logged: list[pytest.TestReport],
+        ids: dict[pytest.Item, str],
+        handover: Handover,
+    ) -> list[pytest.Item]:
+        """Complete the reports of the test that died. Returns the tests that are left."""
+        assert self._open
+        _, planned, nodeid, location = self._open
+        hook = _hooks_for(session, location)
+        closing = list(closing_reports(crash, nodeid, location, logged))
+
+        def log(report: pytest.TestReport) -> None:
+            with (
+                self._replaying(forked=False) if any(report is x for x in logged) else nullcontext()
+            ):
+                hook.pytest_runtest_logreport(report=report)
+
+        self._finished[planned] += 1
+        remaining = self._remaining(session, ids)
+        self._finished[planned] -= 1
+        item = next((x for x in session.items if ids.get(x, x.nodeid) == planned), None)
+        reports, following = (logged, closing), next(iter(remaining), None)
+        if not (item and handover.stand_in(item, following, crash, reports, log)):
+            for report in (*logged, *closing):
+                log(report)
+        self._journal.add(journal.END)
+        self._close(hook)
+        return remaining
 
     def _remaining(self, session: pytest.Session, ids: dict[pytest.Item, str]) -> list[pytest.Item]:
         """In the planned order. Ids that differ between processes are paired by their function."""

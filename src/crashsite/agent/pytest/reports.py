@@ -6,22 +6,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pytest
-from _pytest._code.code import (
-    ReprEntryNative,
-    ReprExceptionInfo,
-    ReprFileLocation,
-    ReprTraceback,
-)
+
+from .. import compat
 
 PHASES = ("setup", "call", "teardown")
 
 
-def _longrepr(crash: dict[str, Any], path: str, line: int) -> ReprExceptionInfo:
-    entry = ReprEntryNative([crash["text"] + "\n"])
-    return ReprExceptionInfo(
-        reprtraceback=ReprTraceback([entry], extraline=None, style="native"),
-        reprcrash=ReprFileLocation(path, line, crash["summary"]),
-    )
+def _longrepr(crash: dict[str, Any], path: str, line: int) -> Any:
+    return compat.crash_representation(crash["text"], crash["summary"], path, line)
+
+
+def fail_with(crash: dict[str, Any], report: pytest.TestReport) -> None:
+    """Make a report that of a crash, whatever else it said."""
+    report.outcome = "failed"
+    report.longrepr = _longrepr(crash, report.location[0], (report.location[1] or 0) + 1)
+    vars(report).pop("wasxfail", None)
 
 
 def _sections(crash: dict[str, Any], when: str) -> list[tuple[str, str]]:

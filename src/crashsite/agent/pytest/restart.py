@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from .. import connection
+from .. import compat, connection
 from ..process.warm_up import WarmUp
-from . import deadly_hooks, side_state
+from . import deadly_hooks
 from .plugin import Watch, Wrapper
 from .recorder import Recorder
 from .replay import Replay
@@ -21,15 +21,17 @@ class Restart:
     def __init__(self, watch: Watch, recorder: Recorder, order: dict[str, Any]) -> None:
         self._watch = watch
         self._order = order
-        self._writer: Any = None
+        self._config: pytest.Config | None = None
         self._console: Any = None
         self._replay = recorder.replay = Replay(recorder.journal, self._speak)
         self._replay.read_plan()
         self._warm_up = WarmUp(self._wait_for_turn) if order["spare"] else None
+        self.handover = watch.begin_handover()
 
     def _wait_for_turn(self) -> None:
         turn = connection.ask("turn", timeout=None, session=self._watch.session)
         self._watch.crashes = (turn or os._exit(1))["crashes"]
+        self.handover.guard.start()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
@@ -54,15 +56,18 @@ class Restart:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         """The header has been printed once. A stream in memory died with it, and needs it again."""
-        terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
-        with suppress(AttributeError, OSError):
-            terminal._tw._file.fileno()
-            self._writer, self._console = terminal._tw, terminal._tw._file
-            self._writer._file = io.StringIO()
+        with suppress(AssertionError, AttributeError, OSError):
+            self._console = compat.swap_console(session.config, io.StringIO())
+            self._config = session.config
+            try:
+                self._console.fileno()
+            except (AttributeError, OSError):
+                self._speak()
 
     def _speak(self) -> None:
-        if self._writer:
-            self._writer._file, self._writer = self._console, None
+        if self._config:
+            compat.swap_console(self._config, self._console)
+            self._config = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool | None:
@@ -78,7 +83,7 @@ class Restart:
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         if self._warm_up:
             self._warm_up.finish()
-        side_state.backdate(
+        compat.backdate(
             session.config, connection.ask("head_start", session=self._watch.session) or 0
         )
         deadly_hooks.drop(session.config, self._watch.crashes)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from contextlib import suppress
 from subprocess import TimeoutExpired
 from typing import Any
 
 import pytest
 
-from .. import connection
+from .. import compat, connection
 from .reports import PHASES, closing_reports, collection_failure
 
 
@@ -19,7 +20,7 @@ class Workers:
         self._current: dict[Any, tuple[str, Any, list[pytest.TestReport]]] = {}
         self._replacing = False
         self._reported: set[str] = set()
-        for event in ("logstart", "collectreport", "collectionfinish", "errordown"):
+        for event in compat.CONTROLLER_EVENTS:
             name = f"worker_{event}"
             setattr(controller, name, self._around(getattr(self, name), getattr(controller, name)))
 
@@ -55,19 +56,20 @@ class Workers:
 
     def worker_collectionfinish(self, original: Any, node: Any, **fields: Any) -> None:
         original(node, **fields)
-        scheduler = self._controller.sched
-        # Without this, `--dist each` forgets the queue of a replacement that dies too.
-        if self._replacing and hasattr(scheduler, "_removed2pending"):
-            scheduler.node2collection.setdefault(node, list(fields["ids"]))
-        # A worker runs a test only once it knows the next. A replacement is given one scope,
-        # and waits for ever if that holds one test.
-        if self._replacing and getattr(scheduler, "assigned_work", {}).get(node):
-            scheduler._reschedule(node)
+        if self._replacing:
+            compat.admit_replacement(self._controller.sched, node, fields["ids"])
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_testnodedown(self, error: object) -> Generator[None, Any, None]:
+        """A plugin that reads the output of a dead worker must not end the run."""
+        outcome = yield
+        if error and outcome.excinfo and issubclass(outcome.excinfo[0], (AttributeError, KeyError)):
+            outcome.force_result([])
 
     def worker_errordown(self, original: Any, node: Any, error: object) -> None:
         status = None
         with suppress(AttributeError, TimeoutExpired):
-            status = node.gateway._io.popen.wait(5) if error != "keyboard-interrupt" else None
+            status = compat.worker_process(node).wait(5) if error != "keyboard-interrupt" else None
         answer = status is not None and connection.ask(
             "worker_died", session=self._session, name=node.gateway.id, status=status
         )
@@ -78,16 +80,15 @@ class Workers:
         controller, crash = self._controller, answer["crash"]
         self._replacing = True
         self._settle(node, crash)
-        if answer["hopeless"]:
-            controller._max_worker_restart = controller._failed_nodes_count
-        elif controller.config.option.maxworkerrestart is None:
-            controller._max_worker_restart = None
+        if answer["hopeless"] or controller.config.option.maxworkerrestart is None:
+            compat.limit_restarts(controller, allow=not answer["hopeless"])
         # Its own report would name no cause, and pytest-rerunfailures would retry on it.
         controller.handle_crashitem = lambda nodeid, worker: None
         try:
             original(node, crash["summary"] if crash else "restarting after a GPU fault")
         finally:
             del controller.handle_crashitem
+        compat.restore_order(controller.sched)
 
     def _settle(self, node: Any, crash: dict[str, Any] | None) -> None:
         """Report the crash, and leave only tests that never began in the worker's queue."""
@@ -105,16 +106,4 @@ class Workers:
             controller.worker_collectreport(node, collection_failure(crash))
         self._current.pop(node, None)
 
-        scheduler = controller.sched
-        for scope, tests in list(getattr(scheduler, "assigned_work", {}).get(node, {}).items()):
-            if nodeid in tests:
-                tests[nodeid] = True
-            if all(tests.values()):
-                del scheduler.assigned_work[node][scope]
-        # The other schedulers drop the head of the queue, whether it began or not.
-        pending = getattr(scheduler, "node2pending", {}).get(node)
-        # A worker that became ready during the shutdown has no collection of its own on record.
-        tests = getattr(scheduler, "node2collection", {}).get(node)
-        tests = tests or getattr(scheduler, "collection", None)
-        if pending and not (tests and tests[pending[0]] == nodeid):
-            pending.insert(0, pending[0])
+        compat.unschedule(controller.sched, node, nodeid)

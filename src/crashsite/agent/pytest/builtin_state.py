@@ -1,4 +1,4 @@
-"""What a session knows besides its reports, and a successor would lose."""
+"""What pytest's own plugins know besides their reports, and a successor would lose."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest.junitxml import xml_key
 
+from .. import compat
 from . import journal
 
 
-class SideState:
+class BuiltinState:
     def __init__(self, config: pytest.Config, record: journal.Journal) -> None:
         self._config = config
         self._journal = record
-        self._xml = config.stash.get(xml_key, None)
-        self._temp = getattr(config, "_tmp_path_factory", None)
+        self._xml = compat.junit_writer(config)
+        self._temp = compat.temp_factory(config)
         self._basetemp: Path | None = None
         self._properties = 0
         self.item: pytest.Item | None = None
@@ -53,13 +53,13 @@ class SideState:
 
 
 def restore(config: pytest.Config, name: str, value: Any) -> None:
-    xml = config.stash.get(xml_key, None)
+    xml = compat.junit_writer(config)
     if name == "basetemp":
         _adopt_basetemp(config, Path(value))
     elif name == "properties" and xml:
         xml.global_properties[:] = value
         # A session fixture runs again in each process, and would repeat its properties.
-        xml.add_global_property = _once(xml, value)  # type: ignore[method-assign]
+        xml.add_global_property = _once(xml, value)
     elif name == "attributes" and xml:
         xml.node_reporter(value[0]).attrs.update(value[1])
 
@@ -74,24 +74,8 @@ def _once(xml: Any, known: list[tuple[str, str]]) -> Any:
 
 def _adopt_basetemp(config: Any, path: Path) -> None:
     """Making it again would wipe the files of the earlier tests, or leave their folder locked."""
-    factory = config._tmp_path_factory
-    if factory._basetemp != path and path.is_dir():
-        factory._basetemp = path
-        if factory._given_basetemp is None:
-            atexit.register((path / ".lock").unlink, missing_ok=True)
-
-
-def backdate(config: pytest.Config, seconds: float) -> None:
-    """Make the reporters' clocks start when the session did."""
-    terminal = config.pluginmanager.get_plugin("terminalreporter")
-    for reporter in (terminal, config.stash.get(xml_key, None)):
-        for name in ("_sessionstarttime", "suite_start_time"):  # Before pytest 8.4.
-            if hasattr(reporter, name):
-                setattr(reporter, name, getattr(reporter, name) - seconds)
-        for name in ("_session_start", "suite_start"):
-            instant = getattr(reporter, name, None)
-            for clock in ("time", "perf_count") if instant else ():
-                object.__setattr__(instant, clock, getattr(instant, clock) - seconds)
+    if path.is_dir() and compat.adopt_basetemp(compat.temp_factory(config), path):
+        atexit.register((path / ".lock").unlink, missing_ok=True)
 
 
 def pack_warning(warning: warnings.WarningMessage) -> tuple[Any, ...]:

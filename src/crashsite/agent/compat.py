@@ -1,0 +1,310 @@
+"""Every private name of pytest, its plugins and CPython that the agent uses.
+
+Each is probed before it is used. Where one is missing, the agent leaves that part of the run
+alone and says so. This module imports pytest only on demand, since each Python loads it.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+# pytest
+
+CONFIG_MODULE = "_pytest.config"
+_OLDEST_PYTEST = 7
+_PYTEST_NAMES = (
+    ("_pytest._code.code", "ReprEntryNative", ""),
+    ("_pytest._code.code", "ReprExceptionInfo", "reprtraceback reprcrash"),
+    ("_pytest._code.code", "ReprFileLocation", ""),
+    ("_pytest._code.code", "ReprTraceback", "extraline style"),
+    ("_pytest._io", "TerminalWriter", "_file"),
+    ("_pytest.capture", "FDCaptureBinary", "tmpfile"),
+    ("_pytest.junitxml", "xml_key", ""),
+    ("_pytest.junitxml", "LogXML", "global_properties add_global_property node_reporter"),
+    ("_pytest.runner", "SetupState", "teardown_exact"),
+    ("_pytest.runner", "pytest_sessionfinish", "_setupstate"),
+    ("_pytest.terminal", "TerminalReporter", "_tw stats"),
+    ("_pytest.tmpdir", "TempPathFactory", "_basetemp _given_basetemp getbasetemp"),
+)
+"""A module, a name in it, and the attributes that this class or function must deal with."""
+
+
+def _mentions(definition: Any, name: str) -> bool:
+    """Whether a class has an attribute, or its code or a function's code uses one of that name."""
+    classes = getattr(definition, "__mro__", ())
+    members = [definition, *(member for cls in classes for member in vars(cls).values())]
+    codes = [member.__code__ for member in members if hasattr(member, "__code__")]
+    return hasattr(definition, name) or any(name in code.co_names for code in codes)
+
+
+def pytest_problem() -> str | None:
+    """Why this pytest cannot be resumed after a crash, if it cannot."""
+    import importlib
+
+    version = str(importlib.import_module("pytest").__version__)
+    major = version.partition(".")[0]
+    if major.isdigit() and 0 < int(major) < _OLDEST_PYTEST:
+        return f"pytest {version} is older than {_OLDEST_PYTEST}.0"
+    for module, name, attributes in _PYTEST_NAMES:
+        try:
+            definition = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError):
+            return f"pytest {version} has no {module}.{name}"
+        for attribute in attributes.split():
+            if not _mentions(definition, attribute):
+                return f"pytest {version} has no {module}.{name}.{attribute}"
+    return None
+
+
+def wrap_session_start(module: Any, prepare: Callable[..., Any]) -> str | None:
+    """Have `prepare(original, args, plugins, options)` begin each session. Returns any problem."""
+    original = getattr(module, "_prepareconfig", None)
+    if getattr(getattr(original, "__code__", None), "co_varnames", ())[:2] != ("args", "plugins"):
+        return f"this pytest has no {CONFIG_MODULE}._prepareconfig(args, plugins)"
+
+    def _prepareconfig(args: Any = None, plugins: Any = None, *more: Any, **options: Any) -> Any:
+        if more:
+            return original(args, plugins, *more, **options)  # type: ignore[misc]
+        return prepare(original, args, plugins, options)
+
+    module._prepareconfig = _prepareconfig
+    return None
+
+
+def crash_representation(text: str, summary: str, path: str, line: int) -> Any:
+    """A report's `longrepr`, from which pytest takes the line of its short summary too."""
+    from _pytest._code import code
+
+    entries = [code.ReprEntryNative([text + "\n"])]
+    return code.ReprExceptionInfo(
+        reprtraceback=code.ReprTraceback(entries, extraline=None, style="native"),
+        reprcrash=code.ReprFileLocation(path, line, summary),
+    )
+
+
+def is_report_part(cls: type) -> bool:
+    return cls.__module__.startswith(("_pytest._code", "_pytest.reports"))
+
+
+def capture_class() -> Any:
+    """The class that captures a file descriptor. Each instance writes to its `tmpfile`."""
+    import _pytest.capture
+
+    return getattr(_pytest.capture, "FDCaptureBase", _pytest.capture.FDCaptureBinary)
+
+
+def junit_writer(config: Any) -> Any:
+    from _pytest.junitxml import xml_key
+
+    return config.stash.get(xml_key, None)
+
+
+def temp_factory(config: Any) -> Any:
+    return getattr(config, "_tmp_path_factory", None)
+
+
+def adopt_basetemp(factory: Any, path: Any) -> bool:
+    """Use an existing folder for `tmp_path`. Returns whether pytest chose it, and so locked it."""
+    is_new, factory._basetemp = factory._basetemp != path, path
+    return is_new and factory._given_basetemp is None
+
+
+def swap_console(config: Any, file: Any) -> Any:
+    """Make the terminal reporter write to a file. Returns the one that it wrote to."""
+    writer = config.get_terminal_writer()
+    before, writer._file = writer._file, file
+    return before
+
+
+def backdate(config: Any, seconds: float) -> None:
+    """Make the reporters' clocks start earlier. One that we do not know keeps its time."""
+    for reporter in (config.pluginmanager.get_plugin("terminalreporter"), junit_writer(config)):
+        for name in ("_sessionstarttime", "suite_start_time"):  # Before pytest 8.4.
+            if hasattr(reporter, name):
+                setattr(reporter, name, getattr(reporter, name) - seconds)
+        for name in ("_session_start", "suite_start"):
+            instant = getattr(reporter, name, None)
+            for clock in ("time", "perf_count"):
+                if hasattr(instant, clock):
+                    object.__setattr__(instant, clock, getattr(instant, clock) - seconds)
+
+
+def tear_down_all(session: Any) -> None:
+    session._setupstate.teardown_exact(None)
+
+
+def fixture_request(item: Any) -> Any:
+    return getattr(item, "_request", None)
+
+
+def remove_hook(caller: Any, plugin: object) -> bool:
+    """Stop calling one hook of a plugin. Returns whether this pluggy allows that."""
+    if hasattr(caller, "_remove_plugin"):
+        caller._remove_plugin(plugin)
+        return True
+    return False
+
+
+# pytest-xdist
+
+WORKER_MODULE = "__channelexec__"
+CONTROLLER_EVENTS = ("logstart", "collectreport", "collectionfinish", "errordown")
+_CONTROLLER_NAMES = (
+    *(f"worker_{event}" for event in (*CONTROLLER_EVENTS, "testreport", "logfinish")),
+    *("handle_crashitem", "sched", "_max_worker_restart", "_failed_nodes_count"),
+)
+
+
+def xdist_problem(controller: Any) -> str | None:
+    missing = [name for name in _CONTROLLER_NAMES if not hasattr(controller, name)]
+    return f"this pytest-xdist has no DSession.{missing[0]}" if missing else None
+
+
+def worker_process(node: Any) -> Any:
+    """The `Popen` of a worker on this machine, or None."""
+    return getattr(getattr(node.gateway, "_io", None), "popen", None)
+
+
+def limit_restarts(controller: Any, *, allow: bool) -> None:
+    controller._max_worker_restart = None if allow else controller._failed_nodes_count
+
+
+def admit_replacement(scheduler: Any, node: Any, ids: list[str]) -> None:
+    """Make up for what some schedulers forget when a worker takes a dead one's place."""
+    # Without this, `--dist each` forgets the queue of a replacement that dies too.
+    if hasattr(scheduler, "_removed2pending"):
+        scheduler.node2collection.setdefault(node, list(ids))
+    # A worker runs a test only once it knows the next. A replacement is given one scope,
+    # and waits for ever if that holds one test.
+    if getattr(scheduler, "assigned_work", {}).get(node) and hasattr(scheduler, "_reschedule"):
+        scheduler._reschedule(node)
+
+
+def unschedule(scheduler: Any, node: Any, nodeid: str) -> None:
+    """Leave in a dead worker's queue only the tests that never began. `nodeid` did begin."""
+    scopes = getattr(scheduler, "assigned_work", {}).get(node, {})
+    for scope, tests in list(scopes.items()):
+        for test in tests:
+            # `--dist loadgroup` adds the group's name.
+            if nodeid and (test == nodeid or test.startswith(nodeid + "@")):
+                tests[test] = True
+        if all(tests.values()):
+            del scopes[scope]
+    # The other schedulers drop the head of the queue, whether it began or not.
+    pending = getattr(scheduler, "node2pending", {}).get(node)
+    # A worker that became ready during the shutdown has no collection of its own on record.
+    tests = getattr(scheduler, "node2collection", {}).get(node)
+    tests = tests or getattr(scheduler, "collection", None)
+    if pending and not (tests and tests[pending[0]] == nodeid):
+        pending.insert(0, pending[0])
+
+
+def restore_order(scheduler: Any) -> None:
+    """A dead worker's queue goes to the end of the common one. Put it back where it belongs."""
+    if type(getattr(scheduler, "pending", None)) is list:
+        scheduler.pending.sort()
+
+
+def is_worker_link(plugin: object) -> bool:
+    """Whether this is the plugin that sends a worker's reports to its controller."""
+    return type(plugin).__name__ == "WorkerInteractor"
+
+
+# coverage.py
+
+_COLLECTOR_NAMES = ("data", "file_tracers", "flush_data", "covdata", "_activity")
+
+
+def running_coverage() -> Any:
+    coverage: Any = getattr(sys.modules.get("coverage"), "Coverage", None)
+    return coverage.current() if hasattr(coverage, "current") else None
+
+
+def coverage_collector(coverage: Any) -> Any:
+    """What holds the lines that were measured and not yet saved. None if we do not know it."""
+    collector = getattr(coverage, "_collector", None)
+    known = all(hasattr(collector, name) for name in _COLLECTOR_NAMES)
+    return collector if known and hasattr(collector.covdata, "_current_context") else None  # type: ignore[union-attr]
+
+
+def coverage_context(collector: Any) -> str | None:
+    context: str | None = collector.covdata._current_context
+    return context
+
+
+def always_flush(collector: Any) -> None:
+    """Otherwise a flush does nothing until more code has run."""
+    collector._activity = lambda: True
+
+
+# pytest-bdd and NumPy
+
+BDD_EXAMPLE = "_pytest_bdd_example"
+
+
+def numpy_entropy(generator: Any) -> Any:
+    """The number that a NumPy generator was seeded with."""
+    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
+    seed = getattr(bits, "seed_seq", None) or getattr(bits, "_seed_seq", None)
+    return getattr(seed, "entropy", None)
+
+
+# CPython
+
+
+def interpreter_flags() -> list[str]:
+    import subprocess
+
+    return list(getattr(subprocess, "_args_from_interpreter_flags", list)())
+
+
+def base_executable() -> str:
+    return getattr(sys, "_base_executable", sys.executable)
+
+
+def on_thread_error(note: Callable[[Any], None]) -> Callable[[], None]:
+    """Call `note` for each thread that dies of an exception. Returns a function that ends this.
+
+    It works below `threading.excepthook`, which pytest and tests both replace.
+    """
+    threading: Any = sys.modules["threading"]
+    original = getattr(threading, "_make_invoke_excepthook", None)
+    if original is None:
+        return lambda: None
+
+    def make_hook() -> Callable[[Any], None]:
+        invoke = original()
+
+        def invoke_excepthook(thread: Any) -> None:
+            note(thread)
+            invoke(thread)
+
+        return invoke_excepthook
+
+    threading._make_invoke_excepthook = make_hook
+    return lambda: setattr(threading, "_make_invoke_excepthook", original)
+
+
+def on_queue_error(queues: Any, note: Callable[[], None]) -> None:
+    """Call `note` when the feeder thread of a `multiprocessing.Queue` meets an exception."""
+    original = getattr(queues.Queue, "_on_queue_feeder_error", None)
+
+    def _on_queue_feeder_error(error: Exception, item: object) -> None:
+        note()
+        original(error, item)  # type: ignore[misc]
+
+    if original:
+        queues.Queue._on_queue_feeder_error = staticmethod(_on_queue_feeder_error)
+
+
+def frames(skip: int = 0) -> Iterator[Any]:
+    """The caller's frame and those around it, innermost first."""
+    frame: Any = sys._getframe(skip + 1)
+    while frame:
+        yield frame
+        frame = frame.f_back
