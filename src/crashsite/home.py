@@ -1,8 +1,13 @@
 """The folder for what crashsite keeps about a project."""
 
 import os
+import re
+from contextlib import suppress
 
 FOLDER = ".crashsite"
+FINDINGS = "crashes.json"
+OWN_FINDINGS = re.compile(r"crashes-(?P<start>\d{13})-(?P<pid>\d+)-(?P<host>[0-9a-f]{8})\.json")
+"""The name of a run's own copy of its findings, which stays if runs have shared their folder."""
 
 
 def home() -> str:
@@ -13,3 +18,11 @@ def home() -> str:
         with open(ignore, "w", encoding="ascii") as file:
             file.write("*\n")
     return FOLDER
+
+
+def own_findings(folder: str) -> list[str]:
+    """The runs' own files in an output folder, in the order in which the runs began."""
+    with suppress(OSError):
+        names = sorted(filter(OWN_FINDINGS.fullmatch, os.listdir(folder)))
+        return [os.path.join(folder, name) for name in names]
+    return []

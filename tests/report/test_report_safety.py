@@ -216,7 +216,7 @@ def test_what_is_kept(text):
 
 def test_a_secret_that_is_one_of_our_words_breaks_no_record():
     found = Redactor({"A_TOKEN": "segfault", "B_TOKEN": "signature"}).record(REGRESSION)
-    assert (found.kind, found.signature[:11]) == ("segfault", "<redacted>:")
+    assert (found.kind, found.signature) == ("segfault", REGRESSION.signature)
 
 
 def test_each_output_is_redacted(monkeypatch):

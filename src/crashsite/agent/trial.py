@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-PLAN, SEEN = "plan", ".seen"
+PLAN, SEEN, SECRETS = "plan", ".seen", "secrets"
 SESSION, FILE, COLLECTED, START, RESULT = range(5)
 """The kinds of record in a process's `.seen` file."""
 

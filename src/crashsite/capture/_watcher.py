@@ -71,6 +71,16 @@ class Watcher:
         """Whether the kernel has just killed a process for lack of memory."""
         return False
 
+    def is_stopped(self, pid: int) -> bool:
+        """Whether it is suspended, as by Ctrl-Z, SIGSTOP or the user's own debugger."""
+        import psutil
+
+        with suppress(psutil.Error):
+            state = psutil.Process(pid).status()
+            debugged = state == psutil.STATUS_TRACING_STOP and not self.watches(pid)
+            return debugged or state == psutil.STATUS_STOPPED
+        return False
+
     def expire(self, pid: int) -> None:
         """End a process that hangs, in a way that gives its stack."""
         self.signal(pid, signal.SIGABRT)

@@ -2,12 +2,28 @@
 
 import os
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
+
+from crashsite.home import FINDINGS, own_findings
 
 
 def run_file(path: str) -> str:
     """A folder stands for the findings that `run` left in it."""
-    return os.path.join(path, "crashes.json") if os.path.isdir(path) else path
+    return os.path.join(path, FINDINGS) if os.path.isdir(path) else path
+
+
+def run_files(path: str) -> list[str]:
+    """A folder stands for the findings of each run that shared it."""
+    last = run_file(path)
+    if not os.path.isdir(path) or not os.path.isfile(last):
+        return [path]
+    runs: dict[bytes, str] = {}
+    for file in (last, *own_findings(path)):
+        with suppress(OSError):
+            runs.setdefault(Path(file).read_bytes(), file)
+    return list(runs.values()) or [last]
 
 
 def source(path: str) -> tuple[BinaryIO | str, str]:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from crashsite.cli._inputs import run_file, source
+from crashsite.cli._inputs import run_file, run_files, source
 from crashsite.diagnose import Knowledge, labelled
 from crashsite.errors import UserError
 from crashsite.model import Findings, Overview, Subject
@@ -17,13 +18,26 @@ from crashsite.render.duplicates import Other
 from crashsite.store import Store, open_store
 
 
-def read(path: str, knowledge: Knowledge) -> Findings:
-    """A log, a saved draft, a run's folder, or - for standard input."""
-    if os.path.isdir(path) and not os.path.exists(path := run_file(path)):
-        raise UserError(f"there is no {path}. For a folder of logs, first: crashsite sweep FOLDER")
-    found = _run(path) or _log(path, knowledge)
-    found.crashes = [labelled(crash, knowledge) for crash in found.crashes]
-    return found
+def read(path: str, knowledge: Knowledge) -> list[Findings]:
+    """A log, a saved draft, - for standard input, or a folder with the findings of some runs."""
+    if os.path.isdir(path) and not os.path.exists(last := run_file(path)):
+        raise UserError(f"there is no {last}. For a folder of logs, first: crashsite sweep FOLDER")
+    runs = [_run(file) or _log(file, knowledge) for file in run_files(path)]
+    for run in runs:
+        run.crashes = [labelled(crash, knowledge) for crash in run.crashes]
+    return runs
+
+
+def together(runs: list[Findings], group: str | None = None) -> Findings:
+    """The crashes of all runs, with the command and notes of the first run that has `group`."""
+    chosen = max(runs, key=lambda run: any(group in (None, c.group) for c in run.crashes))
+    crashes = list(chosen.crashes)
+    for run in runs:
+        if run is not chosen:
+            crashes += (
+                replace(c, environment=c.environment or run.environment) for c in run.crashes
+            )
+    return replace(chosen, crashes=crashes)
 
 
 def _run(path: str) -> Findings | None:
@@ -39,9 +53,9 @@ def _log(path: str, knowledge: Knowledge) -> Findings:
     from crashsite.logs import read_log
 
     log = read_log(*source(path), knowledge)
-    # Before the diagnosis, so that each group gets the id that it has elsewhere.
-    log.evidence = Redactor().record(log.evidence)
-    found = Findings(crashes=log.crashes(knowledge), notes=log.notes, environment=log.environment)
+    redactor = Redactor()
+    crashes, notes = log.crashes(knowledge, redactor), redactor.record(log.notes)
+    found = Findings(crashes=crashes, notes=notes, environment=log.environment)
     if log.unread:
         found.unread = [log.name]
     return found
@@ -86,10 +100,11 @@ def _saved(path: str, knowledge: Knowledge, notes: list[str]) -> list[Other]:
     if _is_database(path):
         with open_store(path, knowledge) as store:
             return [*map(stored, subjects(store, store.overview()))]
-    found = read(path, knowledge)
+    found = together(read(path, knowledge))
     why = "was not read to its end" if found.unread else "shows no crash"
     notes += [f"Not compared: {path} {why}."] * (not found.crashes)
-    return [Other(path, group[0], found.environment) for group in by_harm(found.crashes)]
+    firsts = (group[0] for group in by_harm(found.crashes))
+    return [Other(path, crash, crash.environment or found.environment) for crash in firsts]
 
 
 def is_same_file(a: str, b: str | None) -> bool:

@@ -5,16 +5,17 @@ import re
 import tempfile
 from pathlib import Path
 
-from crashsite.cli._report_sources import is_same_file, read, saved, stored, subjects
+from crashsite.cli._inputs import run_file
+from crashsite.cli._report_sources import is_same_file, read, saved, stored, subjects, together
 from crashsite.config import load_knowledge
 from crashsite.errors import UserError
-from crashsite.home import FOLDER
+from crashsite.home import FINDINGS, FOLDER
 from crashsite.model import Case, Findings, Job, Reading, Report, Subject
 from crashsite.render import PARTLY_READ, by_harm, markdown, no_crash
 from crashsite.render.duplicates import compared
 from crashsite.store import default_path, open_store
 
-_LAST_RUN = os.path.join(FOLDER, "run", "crashes.json")
+_LAST_RUN = os.path.join(FOLDER, "run")
 _FILL = "crashsite run -- pytest, or: crashsite sweep github:OWNER/REPO"
 
 
@@ -41,17 +42,17 @@ class Request:
 
     def answer(self) -> Report:
         found = read(self._file, self._knowledge) if self._file else None
-        if found and found.unread:
+        if any(run.unread for run in found or ()):
             self.notes.append(f"Some of {self._file} was not read.")
         of_store = self._store and (self._group or self._html)
-        if found is None and not of_store and os.path.exists(_LAST_RUN):
+        if found is None and not of_store and os.path.exists(os.path.join(_LAST_RUN, FINDINGS)):
             last = read(_LAST_RUN, self._knowledge)
-            if last.crashes or not self._store:
-                self._file, found = _LAST_RUN, last
+            if any(run.crashes for run in last) or not self._store:
+                self._file, found = run_file(_LAST_RUN), last
         if found is None and not self._store:
             raise UserError(f"there is no run and no store here yet. Start with: {_FILL}")
         if self._html:
-            return self._page(self._html, found)
+            return self._page(self._html, together(found) if found else None)
         case = self._of_store() if found is None else self._of_findings(found)
         if case and self._against:
             itself = stored(case.history) if case.history and found is None else None
@@ -65,19 +66,23 @@ class Request:
             return markdown.verdicts(case)
         return markdown.draft(case, self._knowledge) if case else Report()
 
-    def _of_findings(self, found: Findings) -> Case | None:
+    def _of_findings(self, runs: list[Findings]) -> Case | None:
+        found = together(runs)
         groups = by_harm(found.crashes)
         if self._group:
-            groups = [each for each in groups if each[0].group.startswith(self._group.lower())]
+            start = self._group.lower()
+            renamed = [g for g in groups if any(x.startswith(start) for x in g[0].aliases)]
+            groups = [each for each in groups if each[0].group.startswith(start)] or renamed[:1]
             if len(groups) != 1:
                 raise UserError(f"{self._file} has {len(groups)} groups that begin {self._group!r}")
         if not groups:
             verdict = PARTLY_READ if found.unread else f"No crash found in {self._file}."
             self.outcome = " ".join([verdict, *found.notes])
             return None
+        found = together(runs, groups[0][0].group)
         case = Case(
             crash=groups[0][0],
-            environment=found.environment,
+            environment=groups[0][0].environment or found.environment,
             crashes=found.crashes,
             command=found.command,
             notes=found.notes,

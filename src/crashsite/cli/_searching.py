@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from crashsite.cli.groups import store_option
+from crashsite.errors import UserError
 
 if TYPE_CHECKING:
     from crashsite.experiments import Options
 
 F = TypeVar("F", bound=Callable[..., None])
+T = TypeVar("T")
 
 SETTINGS = {"allow_interspersed_args": False}
 COUNT = click.IntRange(min=1)
@@ -74,9 +76,18 @@ def searching(common: dict[str, Any], interrupted: str = "") -> Iterator["Option
 
     try:
         yield Options(list(common.pop("words")), progress=_progress, **common)
+    except UserError as error:
+        raise UserError(masked(str(error))) from None
     except KeyboardInterrupt:
         click.echo(f"crashsite: interrupted. {interrupted}".strip(), err=True)
         os._exit(130)
+
+
+def masked(result: T) -> T:
+    """A search works with the real ids of tests, which may hold secrets."""
+    from crashsite.redact import Redactor
+
+    return Redactor().record(result)
 
 
 def _progress(text: str) -> None:
@@ -84,4 +95,4 @@ def _progress(text: str) -> None:
 
     if sys.stderr.isatty():
         width = max(20, shutil.get_terminal_size().columns - 1)
-        click.echo(f"\r{printable(text)[:width]:{width}}\r", err=True, nl=False)
+        click.echo(f"\r{printable(masked(text))[:width]:{width}}\r", err=True, nl=False)

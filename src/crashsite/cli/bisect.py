@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli._searching import COUNT, SETTINGS, common_options, rate_option, searching
+from crashsite.cli._searching import COUNT, SETTINGS, common_options, masked, rate_option, searching
 from crashsite.errors import UserError
 
 
@@ -56,7 +56,7 @@ def command(
         raise UserError("--index and --find-links need --package")
     span = Span(good, bad, repo, build, package, index, find_links)
     with searching(common, "The same command goes on from here.") as options:
-        result = bisect(options, span, rate, runs, restart=restart)
+        result = masked(bisect(options, span, rate, runs, restart=restart))
     if as_json:
         show(to_json(result))
     if result.problem:

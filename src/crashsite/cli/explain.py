@@ -1,7 +1,5 @@
 """`crashsite explain`."""
 
-import os
-
 import click
 
 
@@ -21,7 +19,7 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
       gh run view 1234 --log | crashsite explain -
     """
     from crashsite import render
-    from crashsite.cli._inputs import run_file, source
+    from crashsite.cli._inputs import run_files, source
     from crashsite.config import load_knowledge
     from crashsite.diagnose import labelled
     from crashsite.logs import read_logs
@@ -31,11 +29,11 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     knowledge, redactor = load_knowledge(), Redactor()
     findings, alone = Findings(), True
     environments: list[Environment] = []
+    files = tuple(path for file in files for path in run_files(file))
     for file in files:
-        given, name = source(inside if os.path.exists(inside := run_file(file)) else file)
+        given, name = source(file)
         for log in read_logs(given, name, knowledge):
-            log.evidence = [redactor.record(evidence) for evidence in log.evidence]
-            findings.crashes += (labelled(crash, knowledge) for crash in log.crashes(knowledge))
+            findings.crashes += (labelled(c, knowledge) for c in log.crashes(knowledge, redactor))
             alone = alone and len(files) == 1 and log.name == name
             findings.notes += (redactor.text(n if alone else f"{log.name}: {n}") for n in log.notes)
             if log.unread:

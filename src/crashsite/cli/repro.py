@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli._searching import COUNT, SETTINGS, common_options, searching
+from crashsite.cli._searching import COUNT, SETTINGS, common_options, masked, searching
 
 
 @click.command("repro", context_settings=SETTINGS)
@@ -32,5 +32,5 @@ def command(
     from crashsite.render import experiments, show, to_json
 
     with searching(common) as options:
-        result = repro(options, runs, budget, amplify)
+        result = masked(repro(options, runs, budget, amplify))
     show(to_json(result) if as_json else experiments.reproduction(result))

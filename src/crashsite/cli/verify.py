@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli._searching import COUNT, SETTINGS, common_options, rate_option, searching
+from crashsite.cli._searching import COUNT, SETTINGS, common_options, masked, rate_option, searching
 
 
 @click.command("verify", context_settings=SETTINGS)
@@ -31,7 +31,7 @@ def command(rate: float | None, runs: int | None, as_json: bool, **common: Any) 
     from crashsite.render import experiments, printable, show, to_json
 
     with searching(common) as options:
-        result = verify(options, rate, runs)
+        result = masked(verify(options, rate, runs))
     show(to_json(result) if as_json else experiments.verification(result))
     if as_json and result.fixed is None:
         click.echo(f"crashsite: inconclusive: {printable(result.reason)}", err=True)

@@ -1,8 +1,7 @@
 """Evidence in, diagnosis out. Pure: the same evidence always gives the same record."""
 
-from msgspec import structs
-
-from crashsite.diagnose._cause import advice_for, explain
+from crashsite.diagnose._cause import advice_for, runnable
+from crashsite.diagnose._diagnosis import Masking, diagnose, diagnose_again, labelled
 from crashsite.diagnose._frames import (
     TERMINATE,
     Blame,
@@ -19,9 +18,8 @@ from crashsite.diagnose._kind import classify
 from crashsite.diagnose._knowledge import BUILT_IN
 from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS, gist
 from crashsite.diagnose._parameters import deciding_parameter
-from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause
-from crashsite.diagnose._signature import group_id, module_name, sign, steady
-from crashsite.model import Crash, Environment, Evidence
+from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause, group_id
+from crashsite.diagnose._signature import module_name, steady
 
 __all__ = [
     "BUILT_IN",
@@ -33,11 +31,13 @@ __all__ = [
     "Blame",
     "Knowledge",
     "KnownCause",
+    "Masking",
     "advice_for",
     "blame",
     "classify",
     "deciding_parameter",
     "diagnose",
+    "diagnose_again",
     "gist",
     "group_id",
     "is_helper",
@@ -49,33 +49,6 @@ __all__ = [
     "module_name",
     "name_of",
     "owner",
+    "runnable",
     "steady",
 ]
-
-
-def diagnose(
-    evidence: Evidence, environment: Environment | None = None, knowledge: Knowledge = BUILT_IN
-) -> Crash:
-    kind = classify(evidence, knowledge)
-    blamed = blame(evidence.native_stack, knowledge)
-    cause, advice = explain(evidence, kind, blamed, environment or Environment(), knowledge)
-    keys = sign(evidence, kind, blamed, knowledge)
-    crash = Crash(
-        **{name: getattr(evidence, name) for name in Evidence.__struct_fields__},
-        kind=kind,
-        native_module=blamed.innermost.module if blamed.innermost else None,
-        cause=cause,
-        advice=advice,
-        signature=keys.signature,
-        strength=keys.strength,
-        group=group_id(keys.signature),
-        native_key=keys.native,
-        python_key=keys.python,
-    )
-    return labelled(crash, knowledge)
-
-
-def labelled(crash: Crash, knowledge: Knowledge) -> Crash:
-    """With the link under which the project lists it, by either of its keys."""
-    issue = knowledge.issue(crash.signature, crash.group, crash.python_key)
-    return structs.replace(crash, known_issue=issue) if issue else crash

@@ -5,6 +5,7 @@ import shlex
 
 from crashsite.diagnose._frames import (
     Blame,
+    blame,
     file_of,
     is_eval_loop,
     is_helper,
@@ -13,11 +14,11 @@ from crashsite.diagnose._frames import (
     owner,
     short_name,
 )
-from crashsite.diagnose._match import known_cause, telling_line
+from crashsite.diagnose._match import telling_line
 from crashsite.diagnose._messages import gist
 from crashsite.diagnose._older_cpus import is_trap, older_cpu_checks
 from crashsite.diagnose._schema import Knowledge, KnownCause
-from crashsite.model import Environment, Evidence, Kind, NativeFrame, PythonFrame
+from crashsite.model import MASK, Environment, Evidence, Kind, NativeFrame, PythonFrame
 
 _NULL_PAGE = 0x10000
 _SENT = ("SI_USER", "SI_TKILL", "SI_QUEUE")
@@ -66,9 +67,13 @@ _ADVICE: dict[Kind, tuple[str, ...]] = {
 
 
 def explain(
-    evidence: Evidence, kind: Kind, blamed: Blame, environment: Environment, knowledge: Knowledge
+    evidence: Evidence,
+    kind: Kind,
+    rule: KnownCause | None,
+    environment: Environment,
+    knowledge: Knowledge,
 ) -> tuple[str, list[str]]:
-    rule = known_cause(evidence, kind, environment, knowledge)
+    blamed = blame(evidence.native_stack, knowledge)
     said = gist(evidence.message)
     where = _where(evidence, kind, blamed, knowledge)
     if rule and rule.certain:
@@ -97,8 +102,14 @@ def advice_for(advice: list[str], tests: list[str]) -> list[str]:
     alone = next((line for line in advice if line.startswith(_ALONE)), None)
     if alone is None or len(tests) < 2 or not all(map(_NODE.match, tests)):
         return advice
-    old, new = alone.removeprefix(_ALONE), f"python -m pytest {shlex.join(tests)}"
+    old, new = alone.removeprefix(_ALONE), f"python -m pytest {shlex.join(map(runnable, tests))}"
     return [line.replace(old, new) for line in advice if line != alone]
+
+
+def runnable(test: str) -> str:
+    """An id that pytest accepts. Where a parameter is masked, it runs each case of the test."""
+    function, _, parameters = test.partition("[")
+    return function if MASK in parameters and "::" in function else test
 
 
 def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
@@ -178,7 +189,7 @@ def _advice(
     evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
 ) -> list[str]:
     is_node = _NODE.match(evidence.test or "")
-    rerun = f"python -m pytest {shlex.quote(evidence.test or '')}" if is_node else ""
+    rerun = f"python -m pytest {shlex.quote(runnable(evidence.test or ''))}" if is_node else ""
     rerun = rerun or evidence.command or "COMMAND"
     file, _, name = (evidence.test or "").partition("::")
     if is_node and evidence.log and name.isidentifier():

@@ -1,8 +1,14 @@
 """The shape of what we know. Patterns are regular expressions."""
 
+import hashlib
+
 from msgspec import Struct
 
 from crashsite.model import Kind, Phase
+
+
+def group_id(signature: str) -> str:
+    return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
 
 
 class KnownCause(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True, rename="kebab"):
@@ -71,4 +77,7 @@ class Knowledge(Struct, kw_only=True, frozen=True):
     """The link of each crash that the project knows, by its signature or its group's id."""
 
     def issue(self, *keys: str | None) -> str | None:
-        return next((self.issues[key] for key in keys if key and key in self.issues), None)
+        """The link for the first of these signatures and ids that the project lists."""
+        # An id also finds the signature that it was made from, which may be masked or outdated.
+        listed = {group_id(key): link for key, link in self.issues.items()} | self.issues
+        return next((listed[key] for key in keys if key and key in listed), None)

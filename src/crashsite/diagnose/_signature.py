@@ -4,7 +4,6 @@ A key names the fewest frames that make it specific. More frames would split one
 route that led to it; fewer would merge all that ends in `abort` or `free`.
 """
 
-import hashlib
 import re
 from typing import NamedTuple
 
@@ -35,10 +34,8 @@ class Keys(NamedTuple):
     strength: Strength
     native: str | None
     python: str | None
-
-
-def group_id(signature: str) -> str:
-    return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
+    former: str | None = None
+    """The signature under which earlier versions recorded this crash, if that is another."""
 
 
 def steady(message: str) -> str:
@@ -74,7 +71,10 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
     if blamed.innermost and blamed.innermost.module and kind not in _STACK_IS_CHANCE:
         how += f" from {module_name(blamed.innermost)}"
     place = evidence.test or evidence.phase
-    return Keys(f"{kind}: {how}" + (f" in {place}" if place else ""), "weak", None, None)
+    where = f" in {place}" if place else ""
+    if kind == "killed" and evidence.out_of_memory:
+        return Keys(f"{kind}: out of memory{where}", "weak", None, None, f"{kind}: {how}{where}")
+    return Keys(f"{kind}: {how}{where}", "weak", None, None)
 
 
 def _native_labels(

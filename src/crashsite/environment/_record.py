@@ -29,11 +29,16 @@ def record(interpreter: Mapping[str, Any], environ: Mapping[str, str]) -> Enviro
         executable=interpreter.get("executable"),
         packages=packages,
         native_packages=native,
-        variables={
-            name: environ[name] for name in sorted(environ) if re.fullmatch(_VARIABLES, name)
-        },
+        variables=recorded_variables(environ),
         **_machine(),
     )
+
+
+def recorded_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that are known to change native behaviour."""
+    return {
+        name: environ[name] for name in sorted(filter(re.compile(_VARIABLES).fullmatch, environ))
+    }
 
 
 def _machine() -> dict[str, Any]:

@@ -19,7 +19,7 @@ from crashsite.errors import UserError
 from crashsite.executors import executor
 from crashsite.experiments._outcome import Outcome
 from crashsite.model import Findings
-from crashsite.redact import Redactor
+from crashsite.redact import Redactor, remember
 
 LOGS = "{crashsite-logs}"
 """In a command, stands for a folder. Its `*.log` files come back in the outcome."""
@@ -87,6 +87,7 @@ class Bench:
         options = self._options if wanted.options is None else wanted.options
         futures = [self._pool.submit(attempt, wanted, options) for _ in range(count)]
         outcomes = [future.result() for future in futures]
+        remember(secret for outcome in outcomes for secret in outcome.secrets)
         self.runs += count
         return outcomes
 
@@ -133,8 +134,9 @@ def attempt(wanted: Trial, options: list[str]) -> Outcome:
             _live.add(process)
             status = process.wait()
             _live.remove(process)
-            output.seek(max(0, output.seek(0, os.SEEK_END) - 4000))
-            said = Redactor().text(last_line(output.read().decode(errors="replace")))
+            remember(secrets := _secrets(folder))
+            output.seek(max(0, output.seek(0, os.SEEK_END) - (1 << 16)))
+            said = last_line(output.read().decode(errors="replace"))
         report = folder / "crashes.json"
         findings = Findings()
         if report.exists():
@@ -143,7 +145,7 @@ def attempt(wanted: Trial, options: list[str]) -> Outcome:
             said = said.removeprefix("crashsite: ")
             if status == 2 and not said.startswith("cannot run '"):
                 raise UserError(said)
-        outcome = Outcome(findings, monotonic() - started, said)
+        outcome = Outcome(findings, monotonic() - started, said, secrets=secrets)
         outcome.read_tests(folder)
         for log in sorted(folder.glob("*.log")):
             with log.open(encoding="utf-8", errors="replace") as file:
@@ -151,5 +153,15 @@ def attempt(wanted: Trial, options: list[str]) -> Outcome:
         return outcome
 
 
+def _secrets(folder: Path) -> list[str]:
+    path = folder / trial.SECRETS
+    return (
+        [x for found, _ in protocol.unpack(path.read_bytes()) for x in found]
+        if path.exists()
+        else []
+    )
+
+
 def last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2].strip()[:500]
+    """The last line, masked and then cut short."""
+    return Redactor().text(text.strip().rpartition("\n")[2].strip())[:500]

@@ -15,6 +15,7 @@ from crashsite.errors import UserError
 from crashsite.experiments._git import remove
 from crashsite.experiments._target import Target
 from crashsite.experiments._tools import end_builds
+from crashsite.redact import Redactor
 
 
 class Entry(Struct, omit_defaults=True):
@@ -40,7 +41,7 @@ class Diary:
 
     def add(self, entry: Entry) -> None:
         with self._path.open("ab") as file:
-            file.write(b"\n" + msgspec.json.encode(entry))
+            file.write(b"\n" + msgspec.json.encode(Redactor().record(entry)))
 
 
 @contextmanager

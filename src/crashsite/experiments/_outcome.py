@@ -50,6 +50,8 @@ class Outcome(Struct):
     results: list[Result] = []
     """Each call, and each other phase that did not pass."""
     logs: list[str] = []
+    secrets: list[str] = []
+    """What the run knew to be secret. The ids of tests here are not masked, so that they run."""
 
     @property
     def status(self) -> int | None:

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 from typing import NamedTuple
 
+from crashsite.diagnose import runnable
 from crashsite.experiments._bench import Plan, Trial
 from crashsite.experiments._outcome import Session
 from crashsite.redact import Redactor
@@ -87,12 +88,15 @@ def _shortest(path: str, folder: str) -> str:
 def spelled(trial: Trial) -> str:
     """For sh, or on Windows for cmd."""
     elsewhere = not os.path.samefile(trial.folder, ".")
+    redactor = Redactor({**os.environ, **trial.plan.environ})
+    command = [*map(runnable, redactor.command(trial.command))]
+    environ = redactor.record(trial.plan.environ)
     if os.name == "nt":
         parts = [f'cd /d "{trial.folder}"'] * elsewhere
-        parts += [f'set "{name}={value}"' for name, value in trial.plan.environ.items()]
-        line = " && ".join([*parts, subprocess.list2cmdline(trial.command)])
+        parts += [f'set "{name}={value}"' for name, value in environ.items()]
+        line = " && ".join([*parts, subprocess.list2cmdline(command)])
     else:
-        words = [f"{name}={shlex.quote(value)}" for name, value in trial.plan.environ.items()]
-        line = " ".join([*words, shlex.join(trial.command)])
+        words = [f"{name}={shlex.quote(value)}" for name, value in environ.items()]
+        line = " ".join([*words, shlex.join(command)])
         line = f"(cd {shlex.quote(trial.folder)} && {line})" if elsewhere else line
-    return Redactor({**os.environ, **trial.plan.environ}).text(line)
+    return line

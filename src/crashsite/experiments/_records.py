@@ -10,6 +10,7 @@ from crashsite.errors import UserError
 from crashsite.experiments._bench import Options
 from crashsite.experiments._target import Target
 from crashsite.model import Subject
+from crashsite.redact import Redactor
 from crashsite.store import Store, default_path, open_store
 
 
@@ -57,4 +58,4 @@ def save(options: Options, group: str | None, kind: str, result: object) -> None
     """For `show`, `report` and `verify`. The result is no less true if it cannot be kept."""
     with suppress(UserError), existing_store(options) as store:
         if store and group:
-            store.save_experiment(group, kind, result)
+            store.save_experiment(group, kind, Redactor().record(result))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from crashsite.analysis.likeness import related, same
 from crashsite.experiments._outcome import Outcome, Result
 from crashsite.model import Crash, Reproduction, Subject
-from crashsite.redact import Redactor
+from crashsite.redact import Redactor, is_masked_test
 
 _NO_RUN = {125: "status 125", 126: "not executable", 127: "command not found"}
 _MISSING = ("ImportError", "ModuleNotFoundError")
@@ -53,7 +53,9 @@ class Target(Struct):
     def matches(self, crash: Crash) -> bool:
         if self.mode in ("crash", "failure") or not (self.ids or self.examples):
             return True
-        return crash.group.startswith(tuple(self.ids)) or any(
+        # An id that a stored group has today is not also taken for the former id of another.
+        ids = [crash.group, *(() if self.ids and self.rebuilt else crash.aliases)]
+        return any(each.startswith(tuple(self.ids)) for each in ids) or any(
             same(known, crash, rebuilt=self.rebuilt)
             or (self.mode == "family" and related(known, crash))
             for known in self.examples
@@ -126,9 +128,14 @@ class Target(Struct):
         if not self.tests and not outcome.crashes and (left := set(collected) - set(started)):
             return f"pytest stopped before {min(left)}"
         for need in self.needs:
-            if spoilt := [r for r in outcome.results if r.node == need and _never_began(r)]:
+            if spoilt := [
+                r
+                for r in outcome.results
+                if (r.node == need or is_masked_test(r.node, [need])) and _never_began(r)
+            ]:
                 return f"it needs {need} to run first ({_told(spoilt[0])})"
             victims = (at for at, test in enumerate(started) if among(test, self.tests))
+            need = next((test for test in collected if is_masked_test(test, [need])), need)
             if need in collected and need not in started[: max(victims, default=None)]:
                 return f"it needs {need} to run first"
         return None
@@ -155,7 +162,7 @@ def _never_began(result: Result) -> bool:
 def among(node: str, tests: Collection[str]) -> bool:
     """A log may give only the end of a test's id, or only its file."""
     forms = {node, node.partition("[")[0], node.partition("::")[0]}
-    return any(
+    return is_masked_test(node, tests) or any(
         form == test or form.endswith((f"/{test}", f"::{test}")) or test.endswith(f"/{form}")
         for test in tests
         for form in forms

@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 
 from crashsite.experiments._bench import last_line
-from crashsite.redact import Redactor
 
 MARK = "CRASHSITE_SEARCH"
 """Set for each build, to the search's folder."""
@@ -33,7 +32,7 @@ def run_tool(
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:
     errors = re.findall(r"(?im)^(?!.*Ignored the following).*\berror\b ?:.*", done.stdout)
-    return Redactor().text(last_line(errors[0] if errors else done.stdout))
+    return last_line(errors[0] if errors else done.stdout)
 
 
 def end_builds(folder: Path) -> None:

@@ -21,7 +21,7 @@ def output_before(seen: Seen) -> str | None:
         place = place_of(line.text)
         if (place and place.state != "running") or (not lines and is_echoed(seen.window, line)):
             break
-        lines.append(line.text[-400:])
+        lines.append(line.text)
         if place:
             break
     return "\n".join(reversed(lines)) or None

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from crashsite.diagnose import BUILT_IN, Knowledge, diagnose
+from crashsite.diagnose import BUILT_IN, Knowledge, Masking, diagnose
 from crashsite.model import Crash, Environment, Evidence
 
 NOT_TEXT, UNREADABLE = "not text", "unreadable"
@@ -20,9 +20,13 @@ class Log(Struct, kw_only=True):
     stops: bool = False
     """Whether it ends in the middle of a test run, with no crash to explain that."""
 
-    def crashes(self, knowledge: Knowledge = BUILT_IN) -> list[Crash]:
+    def crashes(
+        self, knowledge: Knowledge = BUILT_IN, masking: Masking | None = None
+    ) -> list[Crash]:
         # The line that `run` prints in CI holds too few frames to be diagnosed again.
         return [
-            each if isinstance(each, Crash) else diagnose(each, self.environment, knowledge)
+            (masking.record(each) if masking else each)
+            if isinstance(each, Crash)
+            else diagnose(each, self.environment, knowledge, masking)
             for each in self.evidence
         ]

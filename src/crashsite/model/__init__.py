@@ -21,7 +21,7 @@ from crashsite.model._experiments import (
     Tally,
     Verification,
 )
-from crashsite.model._findings import RECORD_MARK, Findings, Record
+from crashsite.model._findings import MASK, RECORD_MARK, Findings, Record
 from crashsite.model._history import (
     CUT_SHORT,
     Coverage,
@@ -44,6 +44,7 @@ from crashsite.model._report import Case, Likeness, Report, Side, Verdict
 
 __all__ = [
     "CUT_SHORT",
+    "MASK",
     "RECORD_MARK",
     "Amplifier",
     "Bisection",

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from crashsite.model._environment import Environment
+
 Kind = Literal[
     "segfault",
     "bus-error",
@@ -110,8 +112,12 @@ class Crash(Evidence, kw_only=True):
     signature: str
     strength: Strength
     group: str
-    """A short id that derives from the signature."""
+    """A short id that derives from the signature, before any secret in that is masked."""
     native_key: str | None
     python_key: str | None
     known_issue: str | None = None
     """Where the project tracks it, if its pyproject.toml lists the signature."""
+    aliases: list[str] = []
+    """Other ids that this crash has had, which a user may have written down."""
+    environment: Environment | None = None
+    """That of the process that died, where it differs from the run's."""

@@ -6,6 +6,8 @@ from crashsite.model._crash import Crash
 from crashsite.model._environment import Environment
 
 RECORD_MARK = "crashsite-record/1 "
+MASK = "<redacted>"
+"""What stands in a record in place of a secret."""
 
 
 class Findings(Struct, kw_only=True):

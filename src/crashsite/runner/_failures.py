@@ -11,6 +11,7 @@ from crashsite.runner._server import Message
 from crashsite.runner._session import Session
 
 _FEW = 5
+_MESSAGE_LINES = 30
 _ALIKE_FUNCTIONS, _ALIKE_TESTS = 3, 8
 """Fresh processes in a row that fault at once: in distinct test functions, or in any."""
 
@@ -23,7 +24,7 @@ def gpu_fault(run: Run, session: Session, process: Process, request: Message) ->
     evidence = Evidence(
         fatal=False,
         stated_kind="gpu-fault",
-        message=request["message"][:2000],
+        message="\n".join(request["message"].split("\n")[:_MESSAGE_LINES]),
         python_stack=[PythonFrame(*frame) for frame in request["stack"]],
     )
     crash = _record(run, process, request, evidence)

@@ -6,7 +6,6 @@ import os
 import shlex
 import subprocess
 from contextlib import suppress
-from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ from crashsite.diagnose import BUILT_IN, diagnose
 from crashsite.errors import UserError
 from crashsite.model import Crash, Environment, Evidence, Findings, PythonFrame
 from crashsite.redact import Redactor
-from crashsite.runner._output import write_findings
+from crashsite.runner._output import Output
 from crashsite.runner._processes import Process
 from crashsite.runner._remains import complete
 
@@ -33,9 +32,9 @@ _QUICK_WRITE = 0.02
 
 
 class Ledger:
-    def __init__(self, run: Run, out: str) -> None:
+    def __init__(self, run: Run, out: Output) -> None:
         self._run, self._out = run, out
-        self._redactor_for = lru_cache(1)(lambda count: Redactor(others=run.variables.ever()))
+        self._known: tuple[int, Redactor] | None = None
         self._crashes: list[Crash] = []
         self._once: set[tuple[object, ...]] = set()
         self._environments: dict[int, Environment] = {}
@@ -48,10 +47,13 @@ class Ledger:
             self._knowledge = BUILT_IN
             run.note(f"The project's settings were not used: {error}")
 
-    @property
     def _redactor(self) -> Redactor:
-        """Made anew when the command has set more variables."""
-        return self._redactor_for(len(self._run.variables.ever()))
+        """It is made anew when the command has set more variables."""
+        variables = self._run.variables.ever()
+        if self._known is None or self._known[0] != len(variables):
+            command = self._run.options.command
+            self._known = len(variables), Redactor(others=variables, command=command)
+        return self._known[1]
 
     def add_death(
         self, process: Process, status: int, place: Position | None, starved: bool
@@ -76,19 +78,22 @@ class Ledger:
 
     def add(self, evidence: Evidence, process: Process) -> dict[str, Any]:
         """Record a crash, and return it as the agent reports it."""
-        place = self._environment_of(process)
+        redactor = self._redactor()
+        place = self._environment_of(process, redactor)
         self._environment = self._environment or place
-        clean = self._redactor.record(evidence)
-        if not clean.test:
+        if not evidence.test:
             join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            clean.command = join(self._redactor.command(self._run.options.command))
-        crash = diagnose(clean, place, self._knowledge)
+            evidence.command = join(redactor.command(self._run.options.command))
+        crash = diagnose(evidence, place, self._knowledge, redactor)
+        crash.environment = None if place == self._environment else place
         # Each worker meets the same crash in collection, and a successor may meet it again.
-        key = (process.session, crash.test, crash.phase, crash.signature)
+        key = (process.session, crash.test, crash.phase, crash.group)
         if key not in self._once:
             if process.session and (crash.phase == "collection" or not crash.test):
                 self._once.add(key)
-            self._crashes.append(crash)
+            # A search needs the real id to run the test again. It masks its own results.
+            real = msgspec.structs.replace(crash, test=evidence.test)
+            self._crashes.append(real if self._run.trial else crash)
             self._save_soon()
         if process.session and evidence.test and crash.kind != "exception":
             process.session.crashed_tests.append(evidence.test)
@@ -108,21 +113,27 @@ class Ledger:
             "hooks": [(f.file, f.function) for f in evidence.python_stack if _is_reporting(f)],
         }
 
-    def _environment_of(self, process: Process | None) -> Environment:
+    def _environment_of(self, process: Process | None, redactor: Redactor) -> Environment:
+        """That of a process, or without one that of the command's main Python."""
         line = (process, *process.ancestors()) if process else ()
         known = (p.session.interpreter if p.session else p.interpreter for p in line)
-        interpreter = next(filter(None, known), self._run.interpreter)
+        found = self._installation(next(filter(None, known), self._run.interpreter))
+        logs = map(self._run.variables.of, [*(p.pid for p in line), self._run.variables.main])
+        variables = environment.recorded_variables(next(filter(None, logs), os.environ))
+        return redactor.record(msgspec.structs.replace(found, variables=variables))
+
+    def _installation(self, interpreter: dict[str, Any]) -> Environment:
         key = hash(repr(interpreter))
         if key not in self._environments:
-            found = msgspec.to_builtins(environment.record(interpreter, os.environ))
+            found = msgspec.to_builtins(environment.record(interpreter, {}))
             if emulation := self._run.emulation:
                 found |= {"cpu": emulation.cpu, "cpu_features": emulation.features}
-            self._environments[key] = self._redactor.record(msgspec.convert(found, Environment))
+            self._environments[key] = msgspec.convert(found, Environment)
         return self._environments[key]
 
     def prepare(self) -> None:
         """Record the environment while the tests run, and not after them."""
-        self._environment_of(None)
+        self._installation(self._run.interpreter)
 
     def _save_soon(self) -> None:
         """At once, until the file has grown so long that writing it would slow the run."""
@@ -133,18 +144,21 @@ class Ledger:
             self._run.loop.later(self._write_seconds / _WRITING_SHARE, self._save)
 
     def _save(self, status: int | None = None) -> Findings:
-        started = monotonic()
+        started, redactor = monotonic(), self._redactor()
         findings = Findings(
             crashes=self._crashes,
-            notes=self._redactor.tree(self._run.notes),
-            command=self._redactor.command(self._run.options.command),
+            notes=redactor.tree(self._run.notes),
+            command=redactor.command(self._run.options.command),
             exit_status=status,
-            environment=self._environment or self._environment_of(None),
+            environment=self._environment or self._environment_of(None, redactor),
         )
         try:
-            write_findings(self._out, msgspec.json.encode(findings))
+            if self._run.trial:
+                self._run.trial.leave_secrets(redactor.secrets)
+            self._out.write(msgspec.json.encode(findings))
         except OSError as error:
-            self._run.note(f"crashes.json could not be written to {self._out}: {error.strerror}.")
+            folder = self._out.folder
+            self._run.note(f"crashes.json could not be written to {folder}: {error.strerror}.")
             findings.notes.append(self._run.notes[-1])
         self._write_seconds, self._write_due = monotonic() - started, False
         return findings
@@ -152,6 +166,11 @@ class Ledger:
     def close(self, status: int) -> None:
         if self._crashes and self._run.watcher.refusal:
             self._run.note(f"There are no native stacks ({self._run.watcher.refusal}).")
+        if self._out.is_shared():
+            self._run.note(
+                "Another run used the same output folder at the same time. crashes.json holds "
+                "the run that ended last, and each run has a crashes-*.json of its own."
+            )
         findings = self._save(status)
         known = []
         if findings.crashes and self._run.options.store:

@@ -10,12 +10,16 @@ from crashsite.runner._run import Run
 _OUTSIDE_TESTS = 10.0
 """The least time for an import or an exit: a limit that suits tests may be too short there."""
 _DUMP_SECONDS = 2
+_LONGEST_STEP = 0.25
+"""The most that one check adds to a test's time. After a longer gap, we were suspended too."""
 
 
 class Patrol:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._since: dict[Process, tuple[int, float]] = {}
+        self._spent: dict[Process, tuple[int, float]] = {}
+        """For each process, the serial number of its position and the seconds it has run there."""
+        self._last_check = monotonic()
 
     def check(self) -> None:
         self.find_dead()
@@ -41,7 +45,8 @@ class Patrol:
         return process is session.in_place or session.doomed
 
     def _find_hung(self, timeout: float) -> None:
-        now, since = monotonic(), {}
+        now, spent = monotonic(), {}
+        step, self._last_check = min(now - self._last_check, _LONGEST_STEP), now
         for process in list(self._run.processes.values()):
             if process.excused or process.expired or not (process.interpreter or process.session):
                 continue
@@ -49,11 +54,19 @@ class Patrol:
             limit = _limit(process, place, timeout)
             if limit is None:
                 continue
-            serial, before = place.serial if place else 0, self._since.get(process)
-            since[process] = before if before and before[0] == serial else (serial, now)
-            if now - since[process][1] > limit:
+            serial, before = place.serial if place else 0, self._spent.get(process)
+            seconds = 0.0
+            if before and before[0] == serial:
+                seconds = before[1] + (0 if self._is_suspended(process) else step)
+            spent[process] = serial, seconds
+            if seconds > limit:
                 self._expire(process, limit)
-        self._since = since
+        self._spent = spent
+
+    def _is_suspended(self, process: Process) -> bool:
+        """Whether it is stopped or, as pytest-xdist's controller, waits for a worker that is."""
+        workers = process.session.workers.values() if process.session and not process.worker else ()
+        return any(self._run.watcher.is_stopped(each.pid) for each in (process, *workers))
 
     def _expire(self, process: Process, limit: float) -> None:
         run = self._run

@@ -40,7 +40,7 @@ def complete(
         _add_dump(evidence, dump or (stderr if final == "SIGABRT" or status >= 0 else ""))
     stderr = re.sub(r"(?m)^qemu: uncaught target signal .*\n", "", stderr)
     lines = re.split(r"(?m)^Fatal Python error: ", stderr)[0].strip().splitlines()
-    evidence.output = "\n".join(line[:500] for line in lines[-_OUTPUT_LINES:]) or None
+    evidence.output = "\n".join(lines[-_OUTPUT_LINES:]) or None
     if process.expired or _blame_the_hang(evidence):
         evidence.stated_kind, evidence.timeout = "timeout", process.expired or None
         evidence.signal = evidence.signal_code = evidence.exit_code = None
@@ -80,7 +80,7 @@ def _blame_the_hang(evidence: Evidence) -> bool:
 
 def _last_paragraph(lines: list[str]) -> str | None:
     """The last line, and if that is indented, those above it up to the one that they continue."""
-    last = [line[:500] for line in lines if line.strip()][-_PARAGRAPH_LINES:]
+    last = [line for line in lines if line.strip()][-_PARAGRAPH_LINES:]
     starts = [index for index, line in enumerate(last) if not line[0].isspace()]
     return "\n".join(last[starts[-1] if starts else -1 :]) or None
 

@@ -14,6 +14,7 @@ from crashsite.agent import position, protocol
 from crashsite.capture import Loop, family, is_running, open_watcher
 from crashsite.runner._console import Console
 from crashsite.runner._options import Options
+from crashsite.runner._output import Output
 from crashsite.runner._processes import Process, Processes
 from crashsite.runner._session import FROM_OUTSIDE, Session
 from crashsite.runner._variables import Variables
@@ -36,12 +37,13 @@ _INTERRUPT_SECONDS = 15
 
 
 class Run:
-    def __init__(self, options: Options, workspace: Workspace, out: str) -> None:
-        self.options, self.workspace, self.out = options, workspace, out
+    def __init__(self, options: Options, workspace: Workspace, out: Output) -> None:
+        self.options, self.workspace, self.out = options, workspace, out.folder
+        self._output = out
         self.loop = Loop(self._own_fault)
         self.console = Console()
         self.marker = workspace.boot
-        dumps = out if options.dump else None
+        dumps = out.folder if options.dump else None
         self.trial = None
         if options.trial:
             from crashsite.runner._trial import Trial
@@ -90,7 +92,7 @@ class Run:
     def ledger(self) -> Ledger:
         from crashsite.runner._ledger import Ledger
 
-        return Ledger(self, self.out)
+        return Ledger(self, self._output)
 
     def interrupted(self) -> bool:
         return any(monotonic() - when < _INTERRUPT_SECONDS for when in self.interrupts.values())

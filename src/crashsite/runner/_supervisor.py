@@ -9,7 +9,7 @@ from time import monotonic
 from crashsite.agent.descriptors import fill_standard_streams
 from crashsite.errors import UserError
 from crashsite.runner._options import Options
-from crashsite.runner._output import prepare_output
+from crashsite.runner._output import Output
 from crashsite.runner._patrol import Patrol
 from crashsite.runner._processes import Process
 from crashsite.runner._requests import Requests
@@ -31,7 +31,7 @@ def supervise(options: Options) -> int:
     if options.dump and os.name != "nt":
         raise UserError("--dump is for Windows. Here, `ulimit -c unlimited` leaves a core file.")
     fill_standard_streams()
-    out = prepare_output(options.out)
+    out = Output(options.out)
     try:
         workspace = Workspace(shareable=not options.cpu)
     except OSError as error:
@@ -42,6 +42,7 @@ def supervise(options: Options) -> int:
     finally:
         watchdog.dismiss()
         workspace.remove()
+        out.close()
 
 
 class _Supervisor:

@@ -3,7 +3,8 @@
 import os
 import shutil
 
-from crashsite.agent.trial import read_plan
+from crashsite.agent import protocol
+from crashsite.agent.trial import SECRETS, read_plan
 from crashsite.capture import is_running
 
 
@@ -15,6 +16,11 @@ class Trial:
     def is_decided_by(self, group: str) -> bool:
         """Whether the tests need not go on after this crash."""
         return any(group.startswith(start) for start in self._plan["stop_at"])
+
+    def leave_secrets(self, secrets: set[str]) -> None:
+        """Tell the search what to mask in its results. Only this user can read the folder."""
+        with open(os.path.join(self._folder, SECRETS), "wb") as file:
+            file.write(protocol.pack(sorted(secrets)))
 
     def leave_if_orphaned(self) -> None:
         """The search was killed. The watchdog, or Windows' job, ends the tests after us."""

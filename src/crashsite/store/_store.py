@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from crashsite import diagnose
-from crashsite.diagnose import BUILT_IN, Knowledge
+from crashsite.diagnose import BUILT_IN, Knowledge, diagnose_again
 from crashsite.errors import UserError
 from crashsite.model import (
     Coverage,
@@ -163,8 +163,10 @@ class Store:
             groups, families = analyse(history := self.history(), urls)
             issue = self._knowledge.issue
             listed = {hit.group: hit.python_key for hit in history.hits if issue(hit.python_key)}
+            aliases = self._aliases() if self._knowledge.issues else {}
             for group in groups:
-                group.known_issue = issue(group.signature, group.id, listed.get(group.id))
+                keys = group.signature, group.id, listed.get(group.id), *aliases.get(group.id, ())
+                group.known_issue = issue(*keys)
             return Overview(coverage=self.coverage(), groups=groups, families=families)
 
     def subject(self, name: str, overview: Overview | None = None) -> Subject:
@@ -174,6 +176,10 @@ class Store:
         overview = overview or self.overview()
         start = name.strip().lower().removeprefix(FAMILY)
         groups = [group for group in overview.groups if start and group.id.startswith(start)]
+        if start and not groups:
+            renamed = {g for g, ids in self._aliases().items() for x in ids if x.startswith(start)}
+            # An old id may have stood for several of today's groups, so the first one is taken.
+            groups = [group for group in overview.groups if group.id in renamed][:1]
         if len(groups) != 1:
             problem = f"{len(groups)} groups begin with" if groups else "the store has no group"
             raise UserError(f"{problem} {name!r}. List them with: crashsite groups")
@@ -208,13 +214,24 @@ class Store:
             for group, test, started, data in self._db.execute(query, [_json(groups)])
         ]
 
+    def _aliases(self) -> dict[str, list[str]]:
+        """The other ids that the crashes of each group have had."""
+        query = (
+            "SELECT DISTINCT grp, value FROM crashes JOIN evidence ON crash = crashes.id, "
+            "json_each(CAST(data AS TEXT), '$.aliases') ORDER BY value"
+        )
+        aliases: dict[str, list[str]] = {}
+        for group, alias in self._db.execute(query):
+            aliases.setdefault(group, []).append(alias)
+        return aliases
+
     def _diagnose_again(self) -> None:
         db, last = self._db, 0
         query = f"{_EVIDENCE} WHERE crashes.id > ? AND rules != ? ORDER BY crashes.id LIMIT 200"
         while rows := db.execute(query, [last, self._rules]).fetchall():
             changes = []
             for last, old, environment in (_decoded(*row) for row in rows):
-                changes.append((last, old, diagnose.diagnose(old, environment, self._knowledge)))
+                changes.append((last, old, diagnose_again(old, environment, self._knowledge)))
             with transaction(db):
                 for number, old, new in changes:
                     db.execute(
@@ -224,8 +241,12 @@ class Store:
                     )
                     data = msgspec.json.encode(new)
                     db.execute("UPDATE evidence SET data = ? WHERE crash = ?", [data, number])
-                    moved = [new.group, old.group]
-                    db.execute("UPDATE experiments SET grp = ? WHERE grp = ?", moved)
+                    # Where a group is split, its experiments stay with the part that keeps the id.
+                    db.execute(
+                        "UPDATE experiments SET grp = :new WHERE grp = :old "
+                        "AND NOT EXISTS (SELECT 1 FROM crashes WHERE grp = :old)",
+                        {"new": new.group, "old": old.group},
+                    )
 
 
 def _json(texts: Sequence[str]) -> str:

@@ -72,11 +72,12 @@ class Writer:
         number = db.execute(f"INSERT INTO jobs VALUES (NULL{', ?' * len(row)})", row).lastrowid
         db.execute("INSERT INTO details VALUES (?, ?)", [number, msgspec.json.encode(job)])
         for crash in reading.crashes:
+            environment = crash.environment or reading.environment
             columns = (
                 *(number, *diagnosis(crash), crash.test),
                 2 * bool(crash.native_stack) + bool(crash.python_stack),
                 None if reading.abridged else self._rules,
-                self._shared("environments", msgspec.json.encode(reading.environment)),
+                self._shared("environments", msgspec.json.encode(environment)),
             )
             added = db.execute(f"INSERT INTO crashes VALUES (NULL{', ?' * len(columns)})", columns)
             db.execute(

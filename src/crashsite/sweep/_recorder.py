@@ -59,8 +59,8 @@ class Recorder:
             return reading
         if log.environment:
             log.environment = self._environment(msgspec.json.encode(log.environment))
-        log.evidence = [self._redactor.record(evidence) for evidence in log.evidence]
-        reading.crashes, reading.environment = log.crashes(self.settings.knowledge), log.environment
+        reading.crashes = log.crashes(self.settings.knowledge, self._redactor)
+        reading.environment = log.environment
         if log.evidence and isinstance(log.evidence[0], Crash):
             if is_file and log.name.endswith(".json"):
                 reading.replaces = run_key(reading.crashes)

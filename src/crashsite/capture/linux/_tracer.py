@@ -36,6 +36,7 @@ class Tracer(Watcher):
         self._faults: defaultdict[int, deque[Fault]] = defaultdict(lambda: deque(maxlen=4))
         self._past_exit: set[int] = set()
         self._held: set[int] = set()
+        self._suspended: set[int] = set()
         self._console: os.stat_result | None = None
         self._oom_kills = deque([_oom_kills()], maxlen=2)
         loop.every(1, lambda: self._oom_kills.append(_oom_kills()))
@@ -57,6 +58,12 @@ class Tracer(Watcher):
 
     def ran_out_of_memory(self) -> bool:
         return _oom_kills() > self._oom_kills[0]
+
+    def is_stopped(self, pid: int) -> bool:
+        # /proc shows a traced thread in the same state whether we or the user have stopped it.
+        return any(self._process_of.get(t) == pid for t in self._suspended) or super().is_stopped(
+            pid
+        )
 
     def expire(self, pid: int) -> None:
         if self._is_guest(pid):
@@ -112,6 +119,7 @@ class Tracer(Watcher):
                 self._loop.call(lambda: self._listener.ended(tid, code))
             return
         self._meet(tid)
+        self._suspended.discard(tid)
         event, number = status >> 16, os.WSTOPSIG(status)
         if event == 0:
             if number not in _HARMLESS and (fault := _ptrace.fault(tid)):
@@ -119,6 +127,7 @@ class Tracer(Watcher):
             _ptrace.request(_ptrace.CONT, tid, number)
             return
         if event == _ptrace.STOP and number in _STOPS:
+            self._suspended.add(tid)
             _ptrace.request(_ptrace.LISTEN, tid)
             return
         if event in _BIRTHS:
@@ -141,6 +150,7 @@ class Tracer(Watcher):
     def _forget(self, tid: int) -> int:
         self._faults.pop(tid, None)
         self._past_exit.discard(tid)
+        self._suspended.discard(tid)
         return self._process_of.pop(tid, tid)
 
     def _threads(self, pid: int) -> list[int]:

@@ -48,6 +48,7 @@ def _shareable(case: Case) -> Case:
         "native_stack": [],
         "other_threads": [],
         "output": None,
+        "environment": None,
     }
     crashes = [structs.replace(crash, **bare) for crash in case.crashes]
     command = case.command and redactor.command(case.command)
@@ -69,7 +70,7 @@ def _report(case: Case, markdown: str) -> Report:
 def _search_words(case: Case) -> list[str]:
     """A search ignores punctuation. The Python key finds it from a log with no native frames."""
     crash = case.crash
-    ids = [crash.group, *map(group_id, filter(None, [crash.python_key]))]
+    ids = [crash.group, *crash.aliases, *map(group_id, filter(None, [crash.python_key]))]
     ids += [group.id for group in case.history.groups[:_SIMILAR]] if case.history else []
     return [f"crashsite{each}" for each in dict.fromkeys(ids)]
 
@@ -82,7 +83,7 @@ def _draft(pen: Pen, case: Case, knowledge: Knowledge) -> str:
         steps.append(f"Narrow it down: {next_command(history)}")
     words = " ".join(map(pen.code, _search_words(case)))
     place = case.environment and _essentials(case.environment)
-    record = ci_line(structs.replace(crash, log=None, minidump=None), place)
+    record = ci_line(structs.replace(crash, log=None, minidump=None, environment=None), place)
     return joined(
         f"# {_crash.heading(pen, crash)}",
         _crash.opening(pen, crash),
