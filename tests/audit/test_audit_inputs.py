@@ -63,6 +63,25 @@ def test_level_in_the_tag_is_the_default(tmp_path, audited, leaky):
     assert (report["cpu"], report["findings"]) == ("x86-64-v3", [])
 
 
+def test_each_wheel_of_a_folder_has_its_own_level(tmp_path, audited, leaky):
+    wheel(tmp_path / "demo-1.0-py3-none-linux_x86_64_v3.whl", {"a.so": leaky})
+    wheel(tmp_path / WHEEL, {"a.so": leaky})
+    assert files_of(audited(tmp_path)) == [f"{WHEEL}/a.so"]
+
+
+def test_wheels_in_a_zip_file_are_read(tmp_path, audited, leaky):
+    inner = wheel(tmp_path / WHEEL, {"a.so": leaky})
+    report = audited(wheel(tmp_path / "artifact.zip", {f"dist/{WHEEL}": inner}))
+    assert files_of(report) == [f"dist/{WHEEL}/a.so"]
+
+
+def test_what_is_passed_over_is_listed(tmp_path, audited, leaky):
+    (folder := tmp_path / "dist").mkdir()
+    wheel(folder / "more.zip", {"a.so": leaky})
+    (folder / "lib").symlink_to(leaky.parent)
+    assert {each["file"] for each in audited(folder)["not_checked"]} == {"more.zip", "lib", None}
+
+
 def test_folder_with_wheels_links_and_a_pipe(tmp_path, audited, leaky):
     wheel(tmp_path / WHEEL, {"demo/a.so": leaky})
     shutil.copy(leaky, tmp_path / "libz.so.1")

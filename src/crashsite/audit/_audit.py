@@ -17,7 +17,7 @@ _NEVER_CHECKED = (
     "code that is generated or loaded at run time, and libraries outside this input",
     "most calls through pointers, and whether each CPU check asks for the right feature",
 )
-_LEVEL_IN_TAG = re.compile(r"x86_64_(v[234])[^-]*\.whl$")
+_LEVEL_IN_TAG = re.compile(r"x86_64_(v[234])[^-/]*\.whl(?:/|$)")
 # What differs between builds of one file: a wheel's name, an ABI tag, a repair hash, a version.
 _BUILD = re.compile(r"^.*\.whl/|\.(cpython-|cp\d|abi3|pypy)[^.]*|-[0-9a-f]{8,}|[-.]\d+(?=[-./]|$)")
 
@@ -55,6 +55,8 @@ def _audit(path: Path, cpu: Cpu | None, progress: Callable[[str], None]) -> Repo
         if image:
             # Every Windows that Python supports needs a little more than the first x86-64 had.
             floor = "x86-64-windows" if image.is_pe else "x86-64"
+            if level := _LEVEL_IN_TAG.search(name):  # Each wheel of a folder has its own tag.
+                floor = level[1]
             outcomes[name] = audit_image(name, image, cpu or parse_cpu(floor))
             del image
         else:

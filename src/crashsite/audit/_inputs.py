@@ -25,6 +25,7 @@ _NOT_READ = {
     (b"\0asm",): "WebAssembly",
 }
 _BINARY_SUFFIXES = (".so", ".pyd", ".dll", ".exe")
+_ARCHIVE_SUFFIXES = (".whl", ".zip", ".egg", ".conda")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
@@ -67,6 +68,8 @@ def _classify(name: str, head: bytes, path: Path) -> Member | None:
             return Member(name, None, kind)
     if name.endswith(_BINARY_SUFFIXES) and name != path.name:
         return Member(name, None, "named like a binary, but neither ELF nor PE")
+    if name.endswith(_ARCHIVE_SUFFIXES):
+        return Member(name, None, "an archive inside the input")
     return None
 
 
@@ -74,10 +77,13 @@ def _in_folder(folder: Path) -> Iterator[Member]:
     def refuse(error: OSError) -> None:
         raise error
 
-    paths = [
-        Path(root, name) for root, _, names in os.walk(folder, onerror=refuse) for name in names
-    ]
+    paths: list[Path] = []
     seen = set()
+    for root, folders, names in os.walk(folder, onerror=refuse):
+        paths += (Path(root, name) for name in names)
+        for link in sorted(Path(root, name) for name in folders):
+            if not link.resolve().is_relative_to(folder.resolve()):
+                yield Member(link.relative_to(folder).as_posix(), None, "a link to another folder")
     for path in sorted(paths, key=lambda path: (path.is_symlink(), path)):
         if not path.is_file() or (real := path.resolve()) in seen:
             continue
@@ -89,7 +95,7 @@ def _in_folder(folder: Path) -> Iterator[Member]:
             yield member
 
 
-def _in_wheel(path: Path, prefix: str) -> Iterator[Member]:
+def _in_wheel(path: Path, prefix: str, shown: str | None = None) -> Iterator[Member]:
     with (
         path.open("rb") as file,
         tempfile.TemporaryDirectory(prefix="crashsite-", ignore_cleanup_errors=True) as scratch,
@@ -97,7 +103,7 @@ def _in_wheel(path: Path, prefix: str) -> Iterator[Member]:
         try:
             yield from _unpacked(file, path, prefix, Path(scratch))
         except _ZIP_ERRORS as error:
-            raise UserError(f"Cannot unpack {path}: {error}.") from None
+            raise UserError(f"Cannot unpack {shown or path}: {error}.") from None
 
 
 def _unpacked(file: IO[bytes], path: Path, prefix: str, scratch: Path) -> Iterator[Member]:
@@ -110,14 +116,19 @@ def _unpacked(file: IO[bytes], path: Path, prefix: str, scratch: Path) -> Iterat
         # The archive's own names never reach the file system.
         copy = scratch / str(number)
         with archive.open(entry) as source:
-            head = source.read(_HEAD)
-            if not (member := _classify(prefix + entry.filename, head, copy)):
+            name, head = prefix + entry.filename, source.read(_HEAD)
+            # CI services hand out wheels in a zip file.
+            is_wheel = not prefix and path.suffix != ".whl" and name.endswith(".whl")
+            if not (member := Member(name, str(copy)) if is_wheel else _classify(name, head, copy)):
                 continue
             if member.path:
                 with copy.open("wb") as target:
                     target.write(head)
                     shutil.copyfileobj(source, target, 1 << 20)
-        yield member
+        if is_wheel:
+            yield from _in_wheel(copy, f"{name}/", f"{name!r} in {path}")
+        else:
+            yield member
         with contextlib.suppress(OSError):  # Windows refuses while the file is still mapped.
             copy.unlink()
 
