@@ -1,6 +1,7 @@
 """Made-up CI logs, and the commands that read them, called in this process."""
 
 import json
+from itertools import count
 
 from click.testing import CliRunner
 
@@ -15,6 +16,8 @@ SEGFAULT = "Fatal Python error: Segmentation fault"
 ABORT = "Fatal Python error: Aborted"
 ACCESS_VIOLATION = "Windows fatal exception: access violation"
 HEAP_CORRUPTION = "Windows fatal exception: code 0xc0000374"
+_TICKS = count()
+"""As with real jobs, no two logs have the very same times."""
 
 
 def log(death=None, at=TESTS[1], tests=TESTS, before="", time="2026-09-29T10:00:00", frame=None):
@@ -31,7 +34,8 @@ def log(death=None, at=TESTS[1], tests=TESTS, before="", time="2026-09-29T10:00:
         lines.append(f"{test} PASSED [ 50%]")
     else:
         lines.append(f"=== {len(tests)} passed in 1.00s ===")
-    return ("\ufeff" + "".join(f"{time}.1234567Z {line}\n" for line in lines)).encode()
+    stamp = f"{time}.{next(_TICKS):07}Z"
+    return ("\ufeff" + "".join(f"{stamp} {line}\n" for line in lines)).encode()
 
 
 def call(*arguments, status=0):

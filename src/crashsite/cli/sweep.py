@@ -79,6 +79,8 @@ def command(
         render.show(render.to_json(structs.asdict(found) | {"sweep": tally}))
         return
     line = f"Logs read in this sweep: {tally.read:,}."
+    if tally.copies:
+        line += f" Not counted, as copies or reports of another job: {tally.copies:,}."
     if tally.api_calls:
         each_job = f" ({tally.api_calls / tally.jobs:.2f} a job)" if tally.jobs else ""
         line += f" API calls: {tally.api_calls:,}{each_job}."

@@ -99,6 +99,11 @@ class Store:
         )
         return dict(self._db.execute(query, [_json(keys)] * 2))
 
+    def stamps_below(self, prefix: str) -> list[str]:
+        """What `finish` was told for each key that begins with `prefix`."""
+        query = "SELECT stamp FROM finished WHERE key >= ? AND key < ?"
+        return [stamp for (stamp,) in self._db.execute(query, [prefix, f"{prefix}\U0010ffff"])]
+
     def finish(self, key: str, stamp: str) -> None:
         """Note that all jobs of a run or an archive are recorded."""
         self._db.execute("REPLACE INTO finished VALUES (?, ?)", [key, stamp])

@@ -13,6 +13,7 @@ from msgspec import structs
 from crashsite.errors import UserError
 from crashsite.logs import UNREADABLE
 from crashsite.model import Job
+from crashsite.sweep._copies import reopen_orphans
 from crashsite.sweep._filters import Filters
 from crashsite.sweep._recorder import NOT_YET, Recorder
 from crashsite.sweep._survey import AT_ONCE, Findings, Settings, survey
@@ -20,6 +21,8 @@ from crashsite.sweep._tasks import Task, work
 
 T = TypeVar("T")
 _BATCH = 50
+_READER = 2
+"""Files that were read with a lower number have no fingerprint, and so are read again."""
 _ARCHIVE = re.compile(r"(?i)\.(?:zip|t[gbx]z2?|tzst|tar(?:\.\w+)?)$")
 _NO_LOG = re.compile(
     r"(?i)(?:\.(?:png|jpe?g|gif|svg|pdf|whl|so|dll|pyd|pyc|db(?:-\w+)?)"
@@ -91,8 +94,13 @@ class FolderSweep:
         self._own = os.path.realpath(recorder.store.path)
 
     def sweep(self, executor: Executor) -> None:
+        self._read_new_files(executor)
+        if reopen_orphans(self._store):
+            self._read_new_files(executor)
+
+    def _read_new_files(self, executor: Executor) -> None:
         files = self._new_files()
-        self._tally.runs = len(files)
+        self._tally.runs += len(files)
         self._recorder.add((Findings(file.job, NOT_YET), None) for file in files)
         plain = (file for file in files if not _ARCHIVE.search(file.path))
         settings = self._recorder.settings
@@ -115,7 +123,7 @@ class FolderSweep:
             if _ARCHIVE.search(path) or self._filters.wants_job(name):
                 status = os.stat(path) if os.path.exists(path) else None
                 version = status and f"{status.st_size} {status.st_mtime_ns}"
-                stamp = f"{self._recorder.stamp} {version}{part}"
+                stamp = f"{_READER} {self._recorder.stamp} {version}{part}"
                 modified = int(status.st_mtime) if status else 0
                 files.append(File(path, name, modified, version, stamp))
         if not paths:
@@ -163,10 +171,10 @@ class FolderSweep:
             self._tally.jobs += len(wanted)
             keys += [found.job.key for found in wanted]
             whole = whole and all(found.missing != UNREADABLE for found in batch)
-            self._recorder.add(((found, None) for found in wanted), files=True)
+            self._recorder.add(((found, None) for found in wanted), (file.job.key, file.modified))
         with self._store.together():
             for key in _repeats(keys):
-                self._store.forget(key)
+                self._recorder.forget(key)
             if file.job.key not in keys:
                 self._store.forget(file.job.key, unless_read=True)
             self._store.finish(file.identity, file.job.key)

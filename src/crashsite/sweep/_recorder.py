@@ -8,9 +8,12 @@ from functools import lru_cache
 import msgspec
 from msgspec import Struct
 
+from crashsite.diagnose import group_id
 from crashsite.model import Crash, Environment, Reading
 from crashsite.redact import Redactor
 from crashsite.store import Store, run_key
+from crashsite.sweep._copies import Text, remember, remove_copies, was_counted
+from crashsite.sweep._fingerprint import Fingerprint
 from crashsite.sweep._survey import Findings, Settings
 from crashsite.sweep._traits import traits
 
@@ -27,6 +30,8 @@ class Tally(Struct):
     read: int = 0
     crashes: int = 0
     api_calls: int = 0
+    copies: int = 0
+    """Files that are not counted, because they repeat a job that is."""
 
 
 class Recorder:
@@ -38,15 +43,39 @@ class Recorder:
         # Without this environment's values: in CI, the commit's id would pass for a key.
         self._job_redactor = Redactor({"TOKEN": token or ""})
         self._environment = lru_cache(64)(self._redacted_environment)
+        self._crashes: dict[str, int] = {}
         self.stamp = hashlib.sha256(msgspec.json.encode(settings.patterns)).hexdigest()[:6]
         """A new pattern can be tried only by reading the logs again."""
 
     def _redacted_environment(self, data: bytes) -> Environment:
         return self._redactor.record(msgspec.json.decode(data, type=Environment))
 
-    def add(self, stamped: Iterable[tuple[Findings, str | None]], *, files: bool = False) -> None:
-        self.store.add([self._reading(found, stamp, files) for found, stamp in stamped])
+    def add(
+        self, stamped: Iterable[tuple[Findings, str | None]], file: tuple[str, int] | None = None
+    ) -> None:
+        """`file` is the key and the time of the file that they were read from."""
+        read = [(found, self._reading(found, stamp, bool(file))) for found, stamp in stamped]
+        with self.store.together():
+            self.store.add([reading for _, reading in read])
+            for found, reading in read:
+                key, fingerprint = reading.job.key, found.fingerprint
+                if file:
+                    self._crashes[key] = len(reading.crashes)
+                    # A job that was read stays as it is when its file can no longer be read.
+                    if fingerprint or not was_counted(self.store, key):
+                        remember(self.store, _text(found, reading, file))
+                elif fingerprint and fingerprint.unique:
+                    remember(self.store, _text(found, reading, None))
         self.show()
+
+    def forget(self, key: str) -> None:
+        self.store.forget(key)
+        self.tally.crashes -= self._crashes.pop(key, 0)
+
+    def remove_copies(self) -> None:
+        for key in remove_copies(self.store):
+            self.tally.copies += 1
+            self.tally.crashes -= self._crashes.pop(key, 0)
 
     def show(self) -> None:
         self._progress(self.tally)
@@ -55,6 +84,8 @@ class Recorder:
         job, log = found.job, found.log
         job = msgspec.structs.replace(self._job_redactor.record(job), key=job.key)
         reading = Reading(job=job, missing=found.missing, stamp=stamp, tests=found.tests)
+        # A draft was written because of its crash, so it says nothing of a rate.
+        reading.counted = not (found.fingerprint and found.fingerprint.form == "draft")
         if log is None:
             return reading
         if log.environment:
@@ -70,3 +101,17 @@ class Recorder:
         self.tally.read += not found.missing
         self.tally.crashes += len(reading.crashes)
         return reading
+
+
+def _text(found: Findings, reading: Reading, file: tuple[str, int] | None) -> Text:
+    crashes = reading.crashes
+    fingerprint = found.fingerprint or Fingerprint(found.missing or "")
+    text = Text(key=reading.job.key, fingerprint=fingerprint)
+    text.file, text.modified = file or (None, 0)
+    text.tests = sorted((crash.test or crash.group).rpartition("::")[2] for crash in crashes)
+    if fingerprint.form == "draft" or fingerprint.sources:
+        # A log without native frames gives the crash the id of its Python key.
+        text.groups = [[c.group, *map(group_id, filter(None, [c.python_key]))] for c in crashes]
+    if crashes and all(crash.pid for crash in crashes):
+        text.run = run_key(crashes)
+    return text

@@ -12,6 +12,7 @@ from crashsite.diagnose import Knowledge
 from crashsite.logs import NOT_TEXT, Log, NotText, Source, read_logs
 from crashsite.model import CUT_SHORT, Job
 from crashsite.sweep._filters import seconds
+from crashsite.sweep._fingerprint import Fingerprint, Fingerprinter
 
 EMPTY = "empty log"
 AT_ONCE = threading.Semaphore(2)
@@ -45,6 +46,7 @@ class Findings(Struct):
     missing: str | None = None
     log: Log | None = None
     tests: bytes = b""
+    fingerprint: Fingerprint | None = None
 
 
 class _Survey:
@@ -55,10 +57,12 @@ class _Survey:
         self._dependencies: dict[str, str] = {}
         self._head = self._tail = b""
         self._tested = False
+        self._fingerprinter = Fingerprinter()
 
     def watch(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         rest = b""
         for chunk in chunks:
+            self._fingerprinter.update(chunk)
             self._head += chunk[: _HEAD - len(self._head)]
             self._tail = (self._tail + chunk[-_TAIL:])[-_TAIL:]
             end = chunk.rfind(b"\n") + 1 or len(chunk)
@@ -98,7 +102,7 @@ class _Survey:
             runner=job.runner or (runner and runner[1].decode(errors="replace")),
         )
         missing = log.unread or (None if (self._head + self._tail).strip() else EMPTY)
-        return Findings(job, missing, log, b"\n".join(self._tests))
+        return Findings(job, missing, log, b"\n".join(self._tests), self._fingerprinter.result(log))
 
 
 def survey(source: Source, job: Job, settings: Settings) -> Iterator[Findings]:

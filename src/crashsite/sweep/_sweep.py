@@ -60,4 +60,5 @@ def sweep(
             from crashsite.sweep._runs import RunSweep
 
             RunSweep(source, filters, recorder).sweep(pool)
+    recorder.remove_copies()
     return recorder.tally
