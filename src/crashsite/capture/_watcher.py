@@ -29,7 +29,9 @@ class Listener(Protocol):
     def is_crash(self, pid: int, status: int, *, own: bool) -> bool:
         """`own` is false where another program sent the signal."""
 
-    def dying(self, pid: int, status: int, evidence: Evidence) -> None:
+    def dying(
+        self, pid: int, status: int, evidence: Evidence, variables: dict[str, str] | None = None
+    ) -> None:
         """`evidence.output` is the end of its standard error; None where that is the console."""
 
     def ended(self, pid: int, status: int) -> None: ...

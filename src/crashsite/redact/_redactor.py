@@ -42,9 +42,10 @@ _PART = r"[\w./\\:!+@~-]"
 _BEFORE, _AFTER = re.compile(rf"{_PART}*\Z"), re.compile(rf"{_PART}*")
 _LONGEST_NAME = 300
 _CODE_FILE = r"\.(?:py[a-z]?|so|dll|dylib|c|cc|cpp|cu|h|hpp|rs)\b"
-_CODE = re.compile(rf"{_CODE_FILE}|\w::\w|\w!\w|^test_")
-_ITS_FILE = re.compile(rf" \(\S*{_CODE_FILE}")
-"""A cause names a function as `connect (db.py:4)`."""
+_CODE_BEFORE = re.compile(r"(?:\.py:|\w::|\w!|\btest_)[\w.]*\Z")
+_CODE_AFTER = re.compile(rf"[^:]*{_CODE_FILE}|\w*(?:::|!)\w")
+_IN_A_CAUSE = re.compile(rf"\b(?:in|from|through|while) \w+ \(\S*{_CODE_FILE}")
+"""A cause names a function so: `in connect (db.py:4)`."""
 _SHORT = 6
 """A shorter secret is masked only where it is a whole word."""
 _LONG = 20
@@ -213,7 +214,13 @@ def _is_chance(text: str, start: int, end: int) -> bool:
     name = text[before.start() : after.end()]
     if "://" in name or "@" in name:
         return False
-    return bool(_CODE.search(name) or _ITS_FILE.match(text, after.end())) or os.path.exists(name)
+    word_before = text.rfind(" ", 0, max(0, before.start() - 1)) + 1
+    return bool(
+        _CODE_BEFORE.search(before[0])
+        or _CODE_AFTER.match(after[0])
+        or _IN_A_CAUSE.match(text, word_before)
+        or os.path.exists(name)
+    )
 
 
 def _masked(text: str, spans: Iterable[_Span]) -> str:

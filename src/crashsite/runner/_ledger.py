@@ -119,7 +119,9 @@ class Ledger:
         known = (p.session.interpreter if p.session else p.interpreter for p in line)
         found = self._installation(next(filter(None, known), self._run.interpreter))
         logs = map(self._run.variables.of, [*(p.pid for p in line), self._run.variables.main])
-        variables = environment.recorded_variables(next(filter(None, logs), os.environ))
+        variables = environment.recorded_variables(
+            next((x for x in logs if x is not None), os.environ)
+        )
         return redactor.record(msgspec.structs.replace(found, variables=variables))
 
     def _installation(self, interpreter: dict[str, Any]) -> Environment:

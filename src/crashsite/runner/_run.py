@@ -138,10 +138,12 @@ class Run:
         place = self.workspace.position(controller.pid) if controller else None
         return place is None or place.stage >= position.FINISHING
 
-    def dying(self, pid: int, status: int, evidence: Evidence) -> None:
+    def dying(
+        self, pid: int, status: int, evidence: Evidence, variables: dict[str, str] | None = None
+    ) -> None:
         process = self.processes[pid]
         process.evidence, process.fatal_status = evidence, status
-        self.variables.note_dying(pid)
+        self.variables.note_dying(pid, variables)
         self.locate(process)
         if process.session and process is process.session.in_place and not process.session.finished:
             self.watcher.hold(pid, status)

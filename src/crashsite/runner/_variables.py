@@ -1,4 +1,4 @@
-"""The environment variables of the command's processes, read from the logs that they keep."""
+"""The environment variables of the command's processes, from their logs and their memory."""
 
 import os
 from contextlib import suppress
@@ -13,21 +13,25 @@ class Variables:
         self._workspace = workspace
         self._offsets: dict[str, int] = {}
         self._current: dict[int, dict[str, str]] = {}
-        self._at_start: dict[int, dict[str, str]] = {}
         self._ever: set[tuple[str, str]] = set()
 
-    def note_dying(self, pid: int) -> None:
-        """Ask the system while the process is still there, in case it keeps no log."""
+    def note_dying(self, pid: int, in_memory: dict[str, str] | None) -> None:
+        """Take what was read from a dying process, which includes what native code has set."""
         import psutil
 
+        self._read(f"{pid}.{LOG}")
         with suppress(psutil.Error, OSError):
-            self._at_start[pid] = psutil.Process(pid).environ()
-            self._ever.update(self._at_start[pid].items())
+            at_start = psutil.Process(pid).environ()
+            self._ever.update(at_start.items())
+            self._current.setdefault(pid, at_start)
+        if in_memory is not None:
+            self._current[pid] = in_memory
+            self._ever.update(in_memory.items())
 
     def of(self, pid: int) -> dict[str, str] | None:
         """The variables that a process has, or had as it died. None if they are unknown."""
         self._read(f"{pid}.{LOG}")
-        return self._current.get(pid, self._at_start.get(pid) or None)
+        return self._current.get(pid)
 
     def ever(self) -> set[tuple[str, str]]:
         """Each name and value that any process has had. The set only grows."""

@@ -34,7 +34,10 @@ def warm_up() -> None:
     instruction_at(bytes(4), CPU.name)
 
 
-def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest: bool) -> Evidence:
+def examine(
+    pid: int, status: int, death: Death, threads: list[Thread], *, guest: bool
+) -> tuple[Evidence, dict[str, str] | None]:
+    """The evidence, and the environment variables if they could be read."""
     death = _qemu.dying_thread(death, threads) if guest else death
     tid = death.thread.tid
     evidence = Evidence(main_thread=tid == pid, exit_code=status if status >= 0 else None)
@@ -62,7 +65,13 @@ def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest
         python = python_job()
         if python is None and fault is death.fault and _only_ancestors_may_read():
             python = _python(pid)  # No handler ran, so there is no dump to fall back on.
-        native, evidence.message, symbols, files = native_job() or ({}, None, {}, [])
+        native, evidence.message, symbols, files, variables = native_job() or (
+            {},
+            None,
+            {},
+            [],
+            None,
+        )
     _symbols.update(symbols)
     evidence.distributions = distributions(reversed(files))  # Of two with one name, the innermost.
 
@@ -72,7 +81,7 @@ def examine(pid: int, status: int, death: Death, threads: list[Thread], *, guest
         stacks[tid].native_stack,
     )
     evidence.other_threads = [stack for other, stack in stacks.items() if other != tid]
-    return evidence
+    return evidence, variables
 
 
 def _describe(evidence: Evidence, fault: Fault, mapped: list[_proc.Region]) -> None:
@@ -100,12 +109,12 @@ def _native(
     mapped: list[_proc.Region],
     starts: dict[int, Registers | None],
     aborted: bool,
-) -> tuple[dict[int, list[NativeFrame]], str | None, Symbols, list[str]]:
+) -> tuple[dict[int, list[NativeFrame]], str | None, Symbols, list[str], dict[str, str] | None]:
     os.environ.pop("DEBUGINFOD_URLS", None)
     unwinder = Unwinder(tid, memory, mapped, _symbols)
     stacks = {thread: unwinder.stack(start) for thread, start in starts.items() if start}
     message = unwinder.abort_message() if aborted else None
-    return stacks, message, unwinder.learned, list(unwinder.files)
+    return stacks, message, unwinder.learned, list(unwinder.files), unwinder.variables()
 
 
 def _python(pid: int) -> dict[int, list[PythonFrame]] | None:

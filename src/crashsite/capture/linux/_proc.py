@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 _TAIL = 1 << 16
+_SHORT_STRING = 256
 
 
 class Region(NamedTuple):
@@ -79,7 +80,8 @@ class Memory:
         return struct.unpack("Q", data)[0] if len(data) == 8 else None
 
     def string(self, address: int, limit: int = 1 << 17) -> bytes:
-        return self.read(address, limit).partition(b"\0")[0]
+        text, end, _ = self.read(address, min(limit, _SHORT_STRING)).partition(b"\0")
+        return text if end else self.read(address, limit).partition(b"\0")[0]
 
     def write(self, address: int, data: bytes) -> None:
         os.pwrite(self._fd, data, address)

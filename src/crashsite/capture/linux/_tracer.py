@@ -238,10 +238,11 @@ class Tracer(Watcher):
         if self._listener.is_crash(pid, status, own=death.own or starved):
             from crashsite.capture.linux._evidence import examine
 
-            evidence = examine(pid, status, death, threads, guest=self._is_guest(death.thread.tid))
+            guest = self._is_guest(death.thread.tid)
+            evidence, variables = examine(pid, status, death, threads, guest=guest)
             evidence.out_of_memory = starved
             evidence.output = _proc.stderr_tail(death.thread.tid, self._console)
-            self._listener.dying(pid, status, evidence)
+            self._listener.dying(pid, status, evidence, variables)
 
 
 def _oom_kills() -> int:

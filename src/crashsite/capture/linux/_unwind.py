@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_bool, c_int, c_uint64, c_void_p
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from crashsite.binaries import demangle
@@ -17,6 +18,7 @@ Symbols = dict[tuple[str, int, int], list[NativeFrame]]
 """By a file's path and age, and an offset in it: the frames there, inlined ones first."""
 
 _FRAMES = 256
+_VARIABLES = 1 << 16
 _LIBC = re.compile(r"libc(?:-[\d.]+)?\.so")
 _COMPILERS = re.compile(r"(?i).*(?:llvm|jit)")
 
@@ -143,6 +145,25 @@ class Unwinder:
             text = self._memory.string(record + 4, 4096) if record else b""
             return text.decode(errors="replace").strip() or None
         return None
+
+    def variables(self) -> dict[str, str] | None:
+        """The environment as it is now. /proc shows only the one that the process began with."""
+        program = re.compile(re.escape(self._modules[0].name) if self._modules else "")
+        # A program that uses the C library's `environ` has a copy, and the library's stays null.
+        symbols = chain(*(self._addresses(x, b"__environ") for x in (_LIBC, program)))
+        table = next(filter(None, map(self._memory.word, symbols)), None)
+        if table is None:
+            return None
+        pointers = map(self._memory.word, range(table, table + 8 * _VARIABLES, 8))
+        found: dict[str, str] = {}
+        for pointer in pointers:
+            if not pointer:
+                break
+            name, is_set, value = os.fsdecode(self._memory.string(pointer)).partition("=")
+            if not is_set:
+                return None  # The crash has damaged the table.
+            found.setdefault(name, value)
+        return found
 
 
 def _find_debug_info(module: int, data: int, path: bytes, *rest: Any) -> int:
