@@ -109,3 +109,32 @@ def test_uv_run_leaves_the_active_environment_alone(project, tmp_path):
     words = "--good", commits[0], "--bad", "main", "--rate", "1"
     found = project.ask("bisect", *words, "--", uv, "run", "--active", "python", "job.py")
     assert found["first_bad"] == commits[2]
+
+
+def test_a_commit_at_which_the_polluter_fails_is_not_good(project):
+    def version(spoil, other="pass"):
+        return {"lib.py": f"def spoil(): {spoil}\ndef other(): {other}"}
+
+    project.write(
+        "test_new.py",
+        """
+        import faults, lib, os
+        def test_other(): lib.other()
+        def test_spoil(): lib.spoil()
+        def test_victim():
+            if os.path.exists("cache"): faults.write_null()
+        """,
+    )
+    write = "open('cache', 'w').close()"
+    versions = [
+        version("pass", "1 / 0"),
+        version("None", "1 / 0"),
+        version("1 / 0"),
+        version(write),
+    ]
+    commits = [project.commit(files) for files in versions]
+    words = "--good", commits[0], "--bad", "main", "--rate", "1"
+    found = project.ask("bisect", *words, "--", *project.tests)
+    assert (found["first_bad"], found["candidates"]) == (None, commits[2:])
+    (skipped,) = found["skipped"]
+    assert "needs test_new.py::test_spoil" in skipped["reason"]

@@ -167,3 +167,18 @@ def test_a_run_that_stops_early_proves_nothing(project):
     project.write("test_a.py", "def test_a(): assert 0\ndef test_b(): pass")
     found = project.ask("verify", "--rate=.5", "--", *project.tests, "-x", status=2)
     assert found["reason"] == "pytest stopped before test_a.py::test_b"
+
+
+def test_another_librarys_heap_fault_is_another_bug():
+    def crash(module, test, message="free(): invalid pointer"):
+        stack = inside("work", module) if module else {}
+        return diagnose(Evidence(signal="SIGABRT", message=message, test=test, **stack))
+
+    bad_free, overwritten = crash("liba.so", "t.py::a"), "malloc(): corrupted top size"
+    assert not same(bad_free, crash("libb.so", "t.py::b", "free(): double free detected"))
+    assert not same(bad_free, crash("libb.so", "t.py::a"))
+    assert not same(crash("liba.so", None), crash("libb.so", None))
+    assert same(bad_free, crash("liba.so", "t.py::b", overwritten), apart=True)
+    for noticed in (crash("libb.so", "t.py::b", overwritten), crash(None, "t.py::b")):
+        first = crash("liba.so", "t.py::a", overwritten)
+        assert same(first, noticed) and not same(first, noticed, apart=True)

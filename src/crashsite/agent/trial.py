@@ -7,22 +7,35 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import site
 import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.machinery import PathFinder
 
 from . import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from importlib.machinery import ModuleSpec
     from typing import Any
 
+    from .tracing import LineTracer
+
 PLAN, SEEN, SECRETS = "plan", ".seen", "secrets"
-SESSION, FILE, COLLECTED, START, RESULT = range(5)
+SESSION, FILE, COLLECTED, DESELECTED, START, RESULT, TRACING, LINE, RAISED, WROTE = range(10)
 """The kinds of record in a process's `.seen` file."""
+REPLACES, APPENDS, CHANGES = "replaces", "appends", "changes"
+"""The ways to write a file."""
+UNITTEST = -1
+"""Stands for a session's number in the records of unittest."""
 
 plan: dict[str, Any] = {}
+_tracer: LineTracer | None = None
+_SYSTEM = os.getpid, os.open, os.write, os.close
+"""Held in a tuple, where a test that mocks `os` does not replace them."""
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 def read_plan(folder: str) -> dict[str, Any]:
@@ -32,7 +45,8 @@ def read_plan(folder: str) -> dict[str, Any]:
 
 
 def start(folder: str) -> None:
-    plan.update(read_plan(folder))
+    global _tracer
+    plan.update(read_plan(folder), prefix=os.path.join(folder, ""))
     if plan["collect_often"]:
         gc.set_threshold(10, 2, 2)
     if plan["switch_often"]:
@@ -46,6 +60,64 @@ def start(folder: str) -> None:
         moved = _Moved(*plan["checkout"])
         sys.path[:] = map(moved.place, sys.path)
         sys.meta_path.insert(0, moved)
+    if plan["follow_writes"] or plan["trace"]:
+        from . import tracing
+
+        if plan["follow_writes"]:
+            tracing.follow_writes()
+        if plan["trace"]:
+            _tracer = tracing.LineTracer(plan["trace"])
+            if not plan["trace_in"]:
+                _tracer.start()
+
+
+def tell(session: int | None, *record: Any) -> None:
+    """Add a record to this process's file. That is not kept open, since a test may close it."""
+    getpid, open_file, write, close = _SYSTEM
+    with suppress(OSError):
+        fd = open_file(f"{plan['prefix']}{getpid()}{SEEN}", _APPEND, 0o600)
+        try:
+            write(fd, protocol.pack((session, *record)))
+        finally:
+            close(fd)
+
+
+def traced(node: str) -> AbstractContextManager[None]:
+    """Trace a test or the import of a test file, if the plan asks for that."""
+    if _tracer and (not plan["trace_in"] or among(node, plan["trace_in"])):
+        return _tracer.running()
+    return nullcontext()
+
+
+def file_name(path: str) -> str:
+    """As much of a source file's path as is the same on every machine."""
+    parts = path.replace("\\", "/").split("/")
+    return "/".join(parts[-2 if parts[-1] in ("__init__.py", "__main__.py") else -1 :])
+
+
+def steady(test: str) -> str:
+    """An id made by `repr` has another address in each process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", test)
+
+
+def among(node: str, tests: Collection[str]) -> bool:
+    """Whether a node is one of these tests. A log may give only the end of an id, or its file."""
+    node = steady(node)
+    forms = {node, node.partition("[")[0], node.partition("::")[0]}
+    return any(
+        form == test or form.endswith((f"/{test}", f"::{test}")) or test.endswith(f"/{form}")
+        for test in map(steady, tests)
+        for form in forms
+    ) or any(_is_one_method(node, test) for test in tests)
+
+
+def _is_one_method(a: str, b: str) -> bool:
+    """unittest's name for a module depends on how it was started, and differs from pytest's."""
+    if not any(re.fullmatch(r"\w+(?:\.\w+){2,}", test) for test in (a, b)):
+        return False
+    first, second = (re.split(r"::|[./]", test.replace(".py::", "::"))[-3:] for test in (a, b))
+    modules = {first[0], second[0]}
+    return first[1:] == second[1:] and (len(modules) == 1 or "__main__" in modules)
 
 
 def relocated(path: str, checkout: str, tree: str) -> str:

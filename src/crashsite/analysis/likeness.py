@@ -2,6 +2,7 @@
 
 import re
 
+from crashsite.diagnose import BUILT_IN, blame, module_name
 from crashsite.model import Crash
 
 MEMORY_KINDS = ("segfault", "bus-error", "heap-corruption")
@@ -9,6 +10,9 @@ _ALLOCATOR = (
     r"(?:_int_|__libc_|__GI_(?:__libc_)?|py|mi_)?(?:c?free|[mc]alloc|realloc)(?:$|_(?:consolidate|alloc|free|merge))"
     r"|unlink_chunk|tcache_|_PyObject_(?:Malloc|Free)|Rtlp?\w*Heap"
 )
+_ALLOCATING = r"^(?:_int_|__libc_|__GI_(?:__libc_)?|sys)?[mc]alloc$|^Rtlp?AllocateHeap"
+_OVERWRITTEN = r"^(?:[mc]alloc|malloc_consolidate)\(\): |^corrupted "
+"""glibc's words for damage that it meets in blocks other than the one that it was given."""
 _GENERATED = re.compile(
     r"(?<=\+)0x[0-9a-f]+"  # An offset in a stripped library.
     r"|(?<=__pyx_)\S+"  # Cython numbers its functions.
@@ -16,11 +20,12 @@ _GENERATED = re.compile(
 )
 
 
-def same(a: Crash, b: Crash, *, rebuilt: bool = False) -> bool:
-    """They match on the strongest key that both have. `rebuilt`: their code may have moved."""
-    # Where and how damage to the heap is noticed is chance.
-    damaged = [_is_heap_damage(crash) for crash in (a, b)]
-    if all(damaged) or (any(damaged) and _test(a) == _test(b) and (_is_wild(a) or _is_wild(b))):
+def same(a: Crash, b: Crash, *, rebuilt: bool = False, apart: bool = False) -> bool:
+    """Whether they match on the strongest key that both have.
+
+    `rebuilt`: their code may have moved. `apart`: the run of one had none of the other's tests.
+    """
+    if _is_one_corruption(a, b, apart):
         return True
     if a.kind != b.kind:
         return False
@@ -36,6 +41,37 @@ def same(a: Crash, b: Crash, *, rebuilt: bool = False) -> bool:
     if a.python_key and b.python_key:
         return a.python_key == b.python_key
     return a.signature == b.signature
+
+
+def _is_one_corruption(a: Crash, b: Crash, apart: bool) -> bool:
+    """Where damage to the heap is noticed is chance, but a bad free is its caller's own fault."""
+    damaged = [_is_heap_damage(crash) for crash in (a, b)]
+    if not any(damaged):
+        return False
+    first, second = (_caller(crash) for crash in (a, b))
+    one_test = bool(a.test) and _test(a) == _test(b)
+    two_libraries = bool(first and second) and first != second
+    if not all(damaged):
+        together = one_test or not (a.test or b.test or two_libraries)
+        return together and (_is_wild(a) or _is_wild(b))
+    freeing = [_is_freeing(crash) for crash in (a, b)]
+    if two_libraries:
+        return not (all(freeing) if one_test else any(freeing) or apart)
+    return one_test or not apart or bool(first and first == second)
+
+
+def _caller(crash: Crash) -> str | None:
+    """The library that was running, unless that is Python itself."""
+    culprit = blame(crash.native_stack, BUILT_IN).culprit
+    return module_name(culprit) if culprit and culprit.module else None
+
+
+def _is_freeing(crash: Crash) -> bool:
+    """Whether the allocator refused a pointer, and did not come upon overwritten memory."""
+    if crash.message and re.search(_OVERWRITTEN, crash.message):
+        return False
+    names = (frame.function or "" for frame in crash.native_stack[:12])
+    return not any(re.search(_ALLOCATING, name) for name in names)
 
 
 def related(a: Crash, b: Crash) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from crashsite.agent import protocol, trial
 from crashsite.errors import UserError
@@ -58,6 +59,11 @@ class Plan(Struct, kw_only=True):
     """The user's checkout, and the build tree that stands in for it."""
     collect_often: bool = False
     switch_often: bool = False
+    trace: list[tuple[str, str]] = []
+    """The functions whose lines are traced, each as its file's name and its own."""
+    trace_in: list[str] = []
+    """The tests during which they are traced. If there are none, they always are."""
+    follow_writes: bool = False
 
 
 class Trial(Struct):
@@ -76,6 +82,8 @@ class Bench:
     def __init__(self, options: Options, pool: Executor, width: int, budget: int) -> None:
         self.width, self.budget, self.runs = width, budget, 0
         self.progress, self._pool = options.progress, pool
+        self.around: Callable[[Callable[[], list[Outcome]]], list[Outcome]] | None = None
+        """Makes each batch of runs, where the files that they write are to be followed."""
         self._options = [f"--timeout={options.timeout}"] if options.timeout else []
         self._options += [f"--cpu={options.cpu}"] if options.cpu else []
 
@@ -85,8 +93,17 @@ class Bench:
         if count <= 0:
             raise Spent
         options = self._options if wanted.options is None else wanted.options
-        futures = [self._pool.submit(attempt, wanted, options) for _ in range(count)]
-        outcomes = [future.result() for future in futures]
+        wanted = replace(wanted, plan=replace(wanted.plan, follow_writes=bool(self.around)))
+
+        def batch() -> list[Outcome]:
+            futures = [self._pool.submit(attempt, wanted, options) for _ in range(count)]
+            try:
+                return [future.result() for future in futures]
+            except KeyboardInterrupt:
+                _end_runs()
+                raise
+
+        outcomes = self.around(batch) if self.around else batch()
         remember(secret for outcome in outcomes for secret in outcome.secrets)
         self.runs += count
         return outcomes
@@ -106,9 +123,13 @@ def open_bench(options: Options, budget: int) -> Iterator[Bench]:
         with executor(width, options.scheduler) as pool:
             yield Bench(options, pool, width, budget)
     finally:
-        for process in list(_live):
-            process.kill()  # Its watchdog ends the tests.
+        _end_runs()
         options.progress("")
+
+
+def _end_runs() -> None:
+    for process in list(_live):
+        process.kill()  # Its watchdog ends the tests.
 
 
 def attempt(wanted: Trial, options: list[str]) -> Outcome:

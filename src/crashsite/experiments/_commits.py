@@ -10,8 +10,9 @@ from pathlib import Path
 from crashsite.agent.trial import relocated
 from crashsite.errors import UserError
 from crashsite.experiments._bench import Plan, Trial
-from crashsite.experiments._git import REDIRECTS, GitError, check_out, git, git_folder
+from crashsite.experiments._git import REDIRECTS, GitError, check_out, git, git_folder, remove
 from crashsite.experiments._history import Broken, History
+from crashsite.experiments._leftovers import Listing
 from crashsite.experiments._python import Layer
 from crashsite.experiments._tools import complaint, run_tool
 from crashsite.experiments._untracked import is_build_folder, untracked
@@ -33,6 +34,10 @@ class Commits(History):
         self._inside = Path.cwd().is_relative_to(self._root)
         self._list(self._resolve(good), self._resolve(bad), f"{good}..{bad}")
         self._current: tuple[int, Trial] | None = None
+        self._built: Listing | None = None
+        """The tree as it was before the current commit's runs."""
+        self._resumed = True
+        """Until the first checkout, a tree can only be that of an earlier search."""
         self._layer: Layer | None = None
         self._extras = untracked(self._root, ignored_too=not build)
         self.scripts = [str(self._root / path) for path in self._extras]
@@ -89,6 +94,7 @@ class Commits(History):
             return self._current[1]
         self._current, tree = None, folder / "tree" / self._root.name
         try:
+            self._remove_leftovers(tree)
             check_out(tree, self._source, self.names[node], self._root)
         except GitError as error:
             raise Broken(f"the checkout failed: {error}") from None
@@ -121,8 +127,20 @@ class Commits(History):
         if not self._inside and not (self._layer and self._layer.is_used()):
             plan.paths = [str(path) for path in (tree / "src", tree) if path.is_dir()]
         command = [self._word(word, tree, here) for word in command]
-        self._current = node, Trial(command, str(here), plan)
+        self._current, self._built = (node, Trial(command, str(here), plan)), Listing(str(tree))
         return self._current[1]
+
+    def _remove_leftovers(self, tree: Path) -> None:
+        """What one commit's runs wrote must not make another crash. The tree is our own copy."""
+        built, self._built = self._built, None
+        if built:
+            for path in sorted(built.added() | built.changed(), reverse=True):
+                with suppress(OSError):
+                    is_folder = os.path.isdir(path) and not os.path.islink(path)
+                    (os.rmdir if is_folder else os.unlink)(path)
+        elif self._resumed:
+            remove(tree)
+        self._resumed = False
 
     def _run_build(self, line: str, folder: Path, plan: Plan) -> None:
         environ = {k: v for k, v in os.environ.items() if k not in REDIRECTS} | plan.environ

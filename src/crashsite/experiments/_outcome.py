@@ -1,7 +1,7 @@
 """What one run showed: its crashes, and the tests that were collected and really ran."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -27,6 +27,7 @@ class Result(NamedTuple):
     node: str
     phase: str
     outcome: str
+    """`passed`, `failed`, `xfailed` or `skipped`."""
     said: str
 
 
@@ -37,9 +38,19 @@ class Session(Struct):
     """The node id of each test file that was imported, by its path, in order."""
     collected: dict[str, str] = {}
     """The path of each test's file."""
+    deselected: list[str] = []
     started: dict[int, list[str]] = {}
     """For each process, the tests that it began."""
     parameters: dict[str, dict[str, str]] = {}
+
+
+class Trace(Struct):
+    """What a traced function did."""
+
+    path: str
+    lines: set[int] = set()
+    raised: dict[int, tuple[str, bool]] = {}
+    """By line: the exception's type, and whether it came out of another Python function."""
 
 
 class Outcome(Struct):
@@ -52,6 +63,21 @@ class Outcome(Struct):
     logs: list[str] = []
     secrets: list[str] = []
     """What the run knew to be secret. The ids of tests here are not masked, so that they run."""
+    traced: bool = False
+    """Whether any Python has followed the plan's `trace`."""
+    traces: dict[tuple[str, str], Trace] = {}
+    """By file and function."""
+    writes: list[tuple[str, str, bool]] = []
+    """Each path that Python code wrote, how, and whether it was there before."""
+
+    @property
+    def started(self) -> list[str]:
+        lists = (tests for session in self.sessions.values() for tests in session.started.values())
+        return [test for tests in lists for test in tests]
+
+    @property
+    def ran_pytest(self) -> bool:
+        return any(number != trial.UNITTEST for number in self.sessions)
 
     @property
     def status(self) -> int | None:
@@ -61,7 +87,7 @@ class Outcome(Struct):
     @property
     def crashes(self) -> list[Crash]:
         """Without the children of tests that passed, which were meant to die."""
-        failed = {r.node for r in self.results if r.outcome == "failed"}
+        failed = {r.node for r in self.results if r.outcome != "passed"}
         failed |= {c.test for c in self.findings.crashes if c.test and c.role != "child"}
         passed = {r.node for r in self.results} - failed
         return [c for c in self.findings.crashes if c.role != "child" or c.test not in passed]
@@ -76,6 +102,9 @@ class Outcome(Struct):
     def read_tests(self, folder: Path) -> None:
         for path in sorted(folder.glob(f"*{trial.SEEN}"), key=lambda path: int(path.stem)):
             for (number, kind, *fields), _ in protocol.unpack(path.read_bytes()):
+                if number is None:
+                    self._read_observation(kind, fields)
+                    continue
                 session = self.sessions.setdefault(number, Session(number))
                 started = session.started.setdefault(int(path.stem), [])
                 if kind == trial.SESSION:
@@ -84,9 +113,23 @@ class Outcome(Struct):
                     session.files[fields[1]] = fields[0]
                 elif kind == trial.COLLECTED:
                     session.collected |= fields[0]
+                elif kind == trial.DESELECTED:
+                    session.deselected += fields[0]
                 elif kind == trial.START:
                     started.append(fields[0])
                     if fields[1]:
                         session.parameters[fields[0]] = fields[1]
                 else:
                     self.results.append(Result(*fields))
+
+    def _read_observation(self, kind: int, fields: list[Any]) -> None:
+        if kind == trial.TRACING:
+            self.traced = True
+        elif kind == trial.WROTE:
+            self.writes.append((fields[0], fields[1], fields[2]))
+        else:
+            path, function, line, *error = fields
+            trace = self.traces.setdefault((path, function), Trace(path))
+            trace.lines.add(line)
+            if kind == trial.RAISED:
+                trace.raised[line] = error[0], error[1]

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from crashsite.diagnose import runnable
 from crashsite.experiments._bench import Plan, Trial
 from crashsite.experiments._outcome import Session
@@ -26,16 +28,17 @@ class Step(NamedTuple):
     is_import: bool = False
 
 
-def planned(command: list[str], session: Session, steps: list[Step], stop_at: list[str]) -> Trial:
+def planned(whole: Trial, session: Session, steps: list[Step], stop_at: list[str]) -> Trial:
     paths = {step.path for step in steps}
     files = [path for path in session.files if path in paths]
-    plan = Plan(
+    plan = replace(
+        whole.plan,
         session=session.number,
         files=files + sorted(paths.difference(files)),
         tests=[step.node for step in steps if not step.is_import],
         stop_at=stop_at,
     )
-    return Trial(command, plan=plan)
+    return replace(whole, plan=plan)
 
 
 def plain(command: list[str], session: Session, steps: list[Step]) -> Trial | None:

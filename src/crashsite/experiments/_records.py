@@ -2,13 +2,16 @@
 
 import os
 import re
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from crashsite.config import load_knowledge
 from crashsite.errors import UserError
 from crashsite.experiments._bench import Options
-from crashsite.experiments._target import Target
+from crashsite.experiments._outcome import Outcome
+from crashsite.experiments._target import Target, among
 from crashsite.model import Subject
 from crashsite.redact import Redactor
 from crashsite.store import Store, default_path, open_store
@@ -45,6 +48,54 @@ def choose_target(options: Options) -> tuple[Target, Subject | None]:
     if len(what) != 10 or what.startswith("f-"):
         raise UserError(f"there is no store here that could hold {what!r}; name one with --store")
     return Target(ids=[what]), None  # As `explain` or `run --no-store` printed it.
+
+
+def meant(options: Options, outcome: Outcome | None) -> Subject | None:
+    """The store's commonest crash among those that this command could show.
+
+    Before the first run, with no `outcome`, this is only a guess.
+    """
+    with existing_store(options) as store:
+        if store is None:
+            return None
+        overview, sessions = store.overview(), list(outcome.sessions.values()) if outcome else []
+        tests = defaultdict(list)
+        started = outcome.started if outcome else []
+        for test in {*started, *(test for session in sessions for test in session.collected)}:
+            tests[_function(test)].append(test)
+        files = [file for session in sessions for file in session.files.values()]
+        name = _job_name(options)
+        modules = {test.rsplit(".", 2)[0] for test in started if "::" not in test}
+
+        def closeness(group: str, seen: list[str]) -> tuple[bool, ...]:
+            jobs = [occurrence.job.name for occurrence in store.occurrences(group)]
+            signs = (
+                any(among(test, [each]) for each in seen for test in tests[_function(each)]),
+                name in jobs,
+                any(among(file, [test.partition("::")[0] for test in seen]) for file in files)
+                or any(test.rsplit(".", 2)[0] in modules for test in seen),
+                bool(files) and not seen and any("pytest" in (job or "") for job in jobs),
+                len(overview.groups) == 1 and not (sessions and seen),
+            )
+            # A child may be meant to die, so any other crash of the command comes first.
+            own = any(signs[:2]) and store.subject(group, overview).crash.role != "child"
+            return (own, *signs)
+
+        ranked = {g.id: closeness(g.id, list(g.tests)[:20]) for g in overview.groups}
+        best = max(ranked, key=ranked.__getitem__, default=None)
+        return store.subject(best, overview) if best and any(ranked[best]) else None
+
+
+def _function(test: str) -> str:
+    return re.split(r"::|\.", test.partition("[")[0])[-1]
+
+
+def _job_name(options: Options) -> str:
+    return shlex.join(Redactor().command(options.command))[:200]
+
+
+def was_seen_under(options: Options, subject: Subject) -> bool:
+    return any(each.job.name == _job_name(options) for each in subject.occurrences)
 
 
 def recall_needs(options: Options, target: Target) -> None:

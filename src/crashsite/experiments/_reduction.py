@@ -3,7 +3,7 @@
 from collections import Counter
 
 from crashsite.analysis.shrink import Shrinker, deciding_parameters
-from crashsite.experiments._bench import Bench
+from crashsite.experiments._bench import Bench, Trial
 from crashsite.experiments._outcome import Outcome, Session
 from crashsite.experiments._plain import Step, planned
 from crashsite.experiments._target import Target, Verdict
@@ -14,9 +14,9 @@ _MOST_CASES = 200
 
 class Reduction:
     def __init__(
-        self, bench: Bench, command: list[str], target: Target, session: Session, hit: Verdict
+        self, bench: Bench, whole: Trial, target: Target, session: Session, hit: Verdict
     ) -> None:
-        self._bench, self._command, self._target, self.session = bench, command, target, session
+        self._bench, self._whole, self._target, self.session = bench, whole, target, session
         self._repeats = 1
         self._take(session, hit)
 
@@ -41,7 +41,7 @@ class Reduction:
 
     def _run(self, steps: list[Step], *, resume: bool = False) -> list[Outcome]:
         stop_at = [] if resume else self._target.stop_at
-        return self._bench.run(planned(self._command, self.session, steps, stop_at))
+        return self._bench.run(planned(self._whole, self.session, steps, stop_at))
 
     def shrink(self, usual: Tally) -> None:
         """Leaves the shortest list that has crashed, also when the budget runs out."""
@@ -107,7 +107,7 @@ class Reduction:
 
     def _cases(self, outcome: Outcome) -> tuple[set[str], set[str]]:
         """Those that showed the crash, and those that ran to their end."""
-        died = {c.test for c in outcome.crashes if c.test and self._target.matches(c)}
+        died = {c.test for c in outcome.crashes if c.test and self._target.matches(c, outcome)}
         if self._target.mode == "failure":
             died |= {result.node for result in outcome.results if result.outcome == "failed"}
         ran = {r.node for r in outcome.results if r.phase == "call" and r.outcome != "skipped"}

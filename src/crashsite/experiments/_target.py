@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from crashsite.agent import trial
 from crashsite.analysis.likeness import related, same
 from crashsite.experiments._outcome import Outcome, Result
 from crashsite.model import Crash, Reproduction, Subject
@@ -36,6 +37,12 @@ class Target(Struct):
     rebuilt: bool = False
     needs: list[str] = []
     """The tests and imports that `repro` found must come first."""
+    needs_known: bool = False
+    """Whether `needs` was found by shrinking, and is not just empty for want of that."""
+    passed_before: list[str] = []
+    """The tests that ran and passed in the first run that showed the crash."""
+    failed_before: list[str] = []
+    """The tests that failed in that run, and so can fail and still do their part."""
 
     @property
     def stop_at(self) -> list[str]:
@@ -49,14 +56,22 @@ class Target(Struct):
     def learn_needs(self, subject: Subject) -> None:
         if (repro := subject.result("repro", Reproduction)) and repro.minimal:
             self.needs = [test for test in repro.tests if test not in subject.trend.tests]
+            self.needs_known, self.failed_before = True, repro.failing
 
-    def matches(self, crash: Crash) -> bool:
+    def matches(self, crash: Crash, outcome: Outcome) -> bool:
         if self.mode in ("crash", "failure") or not (self.ids or self.examples):
             return True
+        nodes = [
+            node for x in outcome.sessions.values() for node in (*x.collected, *x.files.values())
+        ]
+        nodes += outcome.started
+        # Damage to the heap can show anywhere, but only in a run of the code that does it.
+        suspects = [*self.tests, *self.needs]
+        apart = bool(suspects) and not any(among(node, suspects) for node in nodes)
         # An id that a stored group has today is not also taken for the former id of another.
         ids = [crash.group, *(() if self.ids and self.rebuilt else crash.aliases)]
         return any(each.startswith(tuple(self.ids)) for each in ids) or any(
-            same(known, crash, rebuilt=self.rebuilt)
+            same(known, crash, rebuilt=self.rebuilt, apart=apart)
             or (self.mode == "family" and related(known, crash))
             for known in self.examples
         )
@@ -65,10 +80,11 @@ class Target(Struct):
         """The first hit also settles what is looked for, where the user has left that open."""
         crashes = outcome.findings.crashes if self.ids else outcome.crashes
         for crash in sorted(crashes, key=lambda crash: crash.role == "child" and not crash.test):
-            if self.matches(crash):
+            if self.matches(crash, outcome):
                 if not self.examples:
                     self.examples = [crash]
                 self._seen_in(crash.test, crash.phase)
+                self._note_earlier_tests(outcome)
                 return Verdict("crash", crash.signature, crash=crash, test=crash.test)
         if outcome.status is None or outcome.status in _NO_RUN:
             return Verdict("void", outcome.last_line or _NO_RUN.get(outcome.status or 0, ""))
@@ -77,10 +93,23 @@ class Target(Struct):
             ran = [r for r in failed if r.phase != "collection" or self.phase in (None, r.phase)]
             if ran:
                 self._seen_in(ran[0].node, ran[0].phase)
-                return Verdict("crash", _told(ran[0]), test=ran[0].node)
+                return Verdict("crash", told(ran[0]), test=ran[0].node)
             if not outcome.sessions and not self.tests:
                 return Verdict("crash", _status(outcome))
         return self._with_tests(outcome) if outcome.sessions else self._without_tests(outcome)
+
+    def _note_earlier_tests(self, outcome: Outcome) -> None:
+        if not (self.passed_before or self.failed_before):
+            others = [r for r in outcome.results if not among(r.node, self.tests)]
+            self.failed_before = [r.node for r in others if r.outcome in ("failed", "xfailed")]
+            self.passed_before = [r.node for r in others if r.outcome == "passed"]
+
+    def doubts(self, outcome: Outcome) -> list[Result]:
+        """Tests that passed before the crash and do not now, while it may need any of them."""
+        earlier = set() if self.needs_known else set(self.passed_before)
+        files = {test.partition("::")[0] for test in earlier}
+        earlier |= files
+        return [r for r in _results(outcome) if r.outcome != "passed" and r.node in earlier]
 
     def _seen_in(self, test: str | None, phase: str | None) -> None:
         if not self.tests:
@@ -99,41 +128,42 @@ class Target(Struct):
         return Verdict("other", _status(outcome), f"{outcome.status} {error}")
 
     def _with_tests(self, outcome: Outcome) -> Verdict:
-        results = [
-            Result(c.test or "", c.phase or "call", "crashed", c.signature) for c in outcome.crashes
-        ]
-        results += outcome.results
+        results = _results(outcome)
         own = [r for r in results if not self.tests or among(r.node, self.tests)]
-        bad = [r for r in own if r.outcome in ("failed", "crashed")]
+        failures = ("failed", "crashed", "xfailed") if self.tests else ("failed", "crashed")
+        bad = [r for r in own if r.outcome in failures]
         if self.phase == "collection":
             bad = [r for r in bad if r.phase == "collection"]
         if not self._reached(outcome, own):
             reasons = [r for r in own if r.outcome != "passed"]
             reasons += [r for r in results if r.outcome == "crashed" or r.phase == "collection"]
             name = self.tests[0] if self.tests else "the tests"
-            why = _told(reasons[0]) if reasons else _status(outcome)
+            why = told(reasons[0]) if reasons else _status(outcome)
             return Verdict("void", f"{name} never ran ({why})")
         if lack := self._unprepared(outcome):
             return Verdict("void", lack)
         if not bad:
             return Verdict("clean")
         form = bad[0].said if bad[0].outcome == "crashed" else re.split("[ :]", bad[0].said)[0]
-        return Verdict("other", _told(bad[0]), form)
+        return Verdict("other", told(bad[0]), form)
 
     def _unprepared(self, outcome: Outcome) -> str | None:
         """What is collected must get its turn. A test that is gone may be the fix, or too new."""
         sessions = outcome.sessions.values()
-        started = [test for session in sessions for x in session.started.values() for test in x]
+        started = outcome.started
         collected = [test for session in sessions for test in session.collected]
         if not self.tests and not outcome.crashes and (left := set(collected) - set(started)):
             return f"pytest stopped before {min(left)}"
         for need in self.needs:
-            if spoilt := [
-                r
-                for r in outcome.results
-                if (r.node == need or is_masked_test(r.node, [need])) and _never_began(r)
-            ]:
-                return f"it needs {need} to run first ({_told(spoilt[0])})"
+            names = need, need.partition("::")[0]
+            own = [
+                r for r in _results(outcome) if r.node in names or is_masked_test(r.node, [need])
+            ]
+            # One that fails may have failed before it did what the crash needs.
+            may_fail = need in self.failed_before
+            spoilt = [r for r in own if _never_began(r) or not (may_fail or r.outcome == "passed")]
+            if spoilt:
+                return f"it needs {need} to run first ({told(spoilt[0])})"
             victims = (at for at, test in enumerate(started) if among(test, self.tests))
             need = next((test for test in collected if is_masked_test(test, [need])), need)
             if need in collected and need not in started[: max(victims, default=None)]:
@@ -150,9 +180,19 @@ class Target(Struct):
         if not self.tests and any(r.outcome != "skipped" for r in unimported):
             return False  # With no test to go by, the crash may be in what was left out.
         if not self.tests and self.phase == "exit" and outcome.status in (0, 5):
-            return True
+            collecting = not any(s.collected or s.deselected for s in outcome.sessions.values())
+            if self.needs_known or (not own and (collecting or outcome.status == 0)):
+                return True  # Such as `--collect-only`: the imports alone may crash.
         phases = ("call", "setup") if self.phase == "setup" else ("call",)
         return any(r.phase in phases and not _never_began(r) for r in own)
+
+
+def _results(outcome: Outcome) -> list[Result]:
+    """Those of the run, after one for each of its crashes."""
+    died = [
+        Result(c.test or "", c.phase or "call", "crashed", c.signature) for c in outcome.crashes
+    ]
+    return died + outcome.results
 
 
 def _never_began(result: Result) -> bool:
@@ -160,16 +200,11 @@ def _never_began(result: Result) -> bool:
 
 
 def among(node: str, tests: Collection[str]) -> bool:
-    """A log may give only the end of a test's id, or only its file."""
-    forms = {node, node.partition("[")[0], node.partition("::")[0]}
-    return is_masked_test(node, tests) or any(
-        form == test or form.endswith((f"/{test}", f"::{test}")) or test.endswith(f"/{form}")
-        for test in tests
-        for form in forms
-    )
+    """Whether a node is one of these tests, whose recorded ids may be masked in part."""
+    return is_masked_test(node, tests) or trial.among(node, tests)
 
 
-def _told(result: Result) -> str:
+def told(result: Result) -> str:
     return Redactor().text(": ".join(filter(None, [result.node, result.said])))
 
 

@@ -1,6 +1,7 @@
 """`crashsite bisect`: make the runs that the search asks for, and say what they show."""
 
 import os
+from collections.abc import Callable
 from copy import deepcopy
 from time import monotonic
 from typing import NamedTuple
@@ -9,14 +10,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from crashsite.analysis.bisection import Course
+from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
 from crashsite.experiments._bench import Bench, Options, Spent, open_bench
 from crashsite.experiments._commits import Commits
 from crashsite.experiments._diary import Diary, Entry, open_diary
 from crashsite.experiments._history import Broken, History
+from crashsite.experiments._leftovers import Leftovers
+from crashsite.experiments._outcome import Outcome
 from crashsite.experiments._records import choose_target, recall_needs, save
-from crashsite.experiments._target import Target
-from crashsite.model import Bisection, Skip
+from crashsite.experiments._reduction import Reduction
+from crashsite.experiments._target import Target, Verdict, told
+from crashsite.model import Bisection, Skip, Tally
 
 BUDGET = 1000
 _SCRIPTS = (".py", ".sh", ".bat", ".ps1")
@@ -80,7 +85,7 @@ class _Search:
         self._course = Course(history.parents, rate)
         self._result = Bisection(notes=history.notes)
         self._build_seconds = self._run_seconds = 0.0
-        self.spent = False
+        self.spent = self._shrunk = False
 
     def run(self) -> Bisection:
         course, result = self._course, self._result
@@ -150,8 +155,57 @@ class _Search:
             verdict = self._target.judge(outcome)
             if self._target.examples and not known.examples:
                 recall_needs(self._options, self._target)
+            if verdict.state in ("clean", "other") and node != self._course.bad:
+                verdict = self._weigh_earlier_tests(outcome, verdict)
             learnt = self._target if self._target != known else None
             self._note(Entry(node, verdict.state, verdict.why, verdict.form, learnt))
+
+    def _weigh_earlier_tests(self, outcome: Outcome, verdict: Verdict) -> Verdict:
+        """A run without the crash says nothing if a test that the crash needs has failed in it."""
+        if self._target.doubts(outcome) and not self._shrunk:
+            self._shrunk, runs = True, self._bench.runs
+            try:
+                self._find_needs()
+            finally:
+                self._result.runs += self._bench.runs - runs
+            verdict = self._target.judge(outcome)
+        if verdict.state != "void" and (doubts := self._target.doubts(outcome)):
+            return Verdict("void", f"it may need a test that did not pass ({told(doubts[0])})")
+        return verdict
+
+    def _find_needs(self) -> None:
+        """Shrink the bad end's run, as `repro` does."""
+        course, target = self._course, self._target
+        self._result.builds += 1
+        try:
+            trial = self._history.prepare(course.bad, self._diary.folder)
+        except Broken:
+            return
+        trial.plan.stop_at = target.stop_at
+        usual = Tally(course.crashed[course.bad], course.counted[course.bad])
+        times = runs_needed(min(course.search.rate, usual.crashed / (usual.runs + 1)), 0.01)
+        leftovers = Leftovers(self._result.notes, trial.folder)
+
+        def afresh(batch: Callable[[], list[Outcome]]) -> list[Outcome]:
+            outcomes = leftovers.without(leftovers.created | leftovers.rewritten, batch)
+            leftovers.learn(outcomes)
+            return outcomes
+
+        self._bench.around = afresh
+        try:
+            for outcome in self._bench.repeat(trial, times, lambda: False):
+                if (hit := target.judge(outcome)).state != "crash":
+                    usual.runs += 1
+                    continue
+                session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
+                if session:
+                    reduction = Reduction(self._bench, trial, target, session, hit)
+                    reduction.shrink(usual)
+                    target.needs = [step.node for step in reduction.before]
+                    target.needs_known = True
+                return
+        finally:
+            self._bench.around = None
 
     def _note(self, entry: Entry) -> None:
         self._diary.add(entry)

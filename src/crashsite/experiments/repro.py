@@ -1,6 +1,8 @@
 """`crashsite repro`: how often it crashes, the least that makes it crash, and what helps."""
 
+import os
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,6 +15,7 @@ from crashsite.diagnose import advice_for
 from crashsite.errors import UserError
 from crashsite.experiments._amplifiers import amplify, under_valgrind
 from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
+from crashsite.experiments._leftovers import Leftovers, shown_path
 from crashsite.experiments._outcome import Outcome
 from crashsite.experiments._plain import plain, planned, spelled
 from crashsite.experiments._records import choose_target, save
@@ -35,6 +38,7 @@ def repro(
     search = _Repro(options)
     result = search.result
     with open_bench(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as bench:
+        bench.around = search.around
         try:
             search.measure(bench, runs)
             search.reduce(bench)
@@ -53,6 +57,11 @@ def repro(
     return result
 
 
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" * (len(names) > 5)
+    return Redactor().text(", ".join(names[:5])) + more
+
+
 class _Repro:
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -65,6 +74,18 @@ class _Repro:
         """The least that is known to crash."""
         self._usual = Tally()
         """Its runs."""
+        self._leftovers = Leftovers(self.result.notes, os.getcwd())
+        self._crashed_at_once = False
+        self._hides_created = self._hides_rewritten = False
+
+    def around(self, batch: Callable[[], list[Outcome]]) -> list[Outcome]:
+        """Make runs, without what earlier ones have left if that is known to be possible."""
+        left = self._leftovers
+        hidden = set(left.created if self._hides_created else ())
+        hidden.update(left.rewritten if self._hides_rewritten else ())
+        outcomes = left.without(hidden, batch)
+        left.learn(outcomes)
+        return outcomes
 
     def measure(self, bench: Bench, runs: int | None) -> None:
         usual, result = self._usual, self.result
@@ -78,6 +99,9 @@ class _Repro:
         with suppress(Spent):
             for outcome in bench.repeat(self._whole(), runs or _MOST_RUNS, enough):
                 verdict = self._target.judge(outcome)
+                if verdict.state == "void" and self.group and (crashes := outcome.crashes):
+                    # The command does crash, though not with the crash that --match names.
+                    verdict = Verdict("other", crashes[0].signature, crashes[0].signature)
                 self._trial.plan.stop_at = self._target.stop_at
                 self._environment = outcome.findings.environment or self._environment
                 void += verdict.state == "void"
@@ -87,6 +111,7 @@ class _Repro:
                 usual.crashed += verdict.state == "crash"
                 if verdict.state == "crash":
                     self.first = self.first or (outcome, verdict)
+                    self._crashed_at_once |= usual.runs + void == 1
                 elif verdict.why:
                     kind = "counted for nothing" if verdict.state == "void" else "failed otherwise"
                     what = examples.setdefault((kind, verdict.form), f"{kind}: {verdict.why}")
@@ -107,13 +132,17 @@ class _Repro:
     def reduce(self, bench: Bench) -> None:
         if self.first is None:
             return
-        (outcome, hit), result, command = self.first, self.result, self._options.command
-        result.reproducer = spelled(self._trial)
+        result, command, whole = self.result, self._options.command, self._trial
+        result.reproducer = spelled(whole)
+        # A program that is not shrunk has nothing left to show once its first run has crashed.
+        shown = self._crashed_at_once and not self.first[0].ran_pytest
+        independent = shown or self._start_afresh(bench)
+        outcome, hit = self.first
         session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
         if session is None or not (session.files or session.collected):
             result.tests = [hit.test] if hit.test else []
             return
-        reduction = Reduction(bench, command, self._target, session, hit)
+        reduction = Reduction(bench, whole, self._target, session, hit)
         result.minimal = False
         try:
             reduction.shrink(self._usual)
@@ -124,16 +153,57 @@ class _Repro:
             steps = [step for step in steps if not (step.is_import and step.path in tested)]
             result.tests = [step.node for step in steps]
             result.imports = [step.node for step in steps if step.is_import]
+            failing = {r.node for r in outcome.results if r.outcome in ("failed", "xfailed")}
+            result.failing = [x for x in result.tests if x in failing and x != hit.test]
             short = plain(command, session, steps)
-        if short and self._confirm(bench, short):
+        changed = self._leftovers.changed_in_place()
+        if not independent:
+            # What made the files is no longer in the list, so the list says too little.
+            result.minimal = False
+            self._trial = planned(whole, session, steps, self._target.stop_at)
+        elif short and self._confirm(bench, short):
             result.reproducer, self._trial = spelled(short), short
         else:
-            self._trial = planned(command, session, steps, self._target.stop_at)
+            self._trial = planned(whole, session, steps, self._target.stop_at)
             result.notes.append(
                 "These tests crashed within your command, but not when named on pytest's command "
                 "line, so the whole command stands as the reproducer."
             )
+        if changed:
+            result.notes.append(
+                f"The runs changed or removed {_some(changed)}, which cannot be undone. If the "
+                "crash depends on that, a test that it needs may be missing from the list."
+            )
         result.parameters = reduction.parameters()
+
+    def _start_afresh(self, bench: Bench) -> bool:
+        """Have each run begin without the files of earlier ones, if it crashes without them."""
+        left = self._leftovers
+        self._hides_created = self._hides_rewritten = True
+        if left.rewritten and self._crashes_afresh(bench):
+            return True
+        self._hides_rewritten = False  # They may be input as well.
+        if self._crashed_at_once or not left.created or self._crashes_afresh(bench):
+            return True
+        self._hides_created = False
+        files = [path for path in left.created if not os.path.isdir(path)] or left.created
+        self.result.notes.append(
+            "It crashed only with files that its own earlier runs had left, so no command is "
+            f"confirmed. They are: {_some(sorted(map(shown_path, files)))}."
+        )
+        return False
+
+    def _crashes_afresh(self, bench: Bench) -> bool:
+        bench.progress("running without the files that earlier runs have left")
+        usual = self._usual
+        times = runs_needed(usual.crashed / (usual.runs + 1), 0.01)
+        while times > 0:
+            for outcome in bench.run(self._trial, times):
+                times -= 1
+                if (verdict := self._target.judge(outcome)).state == "crash":
+                    self.first = outcome, verdict
+                    return True
+        return False
 
     def _confirm(self, bench: Bench, trial: Trial) -> bool:
         trial.plan.stop_at = self._target.stop_at

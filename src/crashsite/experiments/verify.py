@@ -1,18 +1,21 @@
 """`crashsite verify`: run until a crash that is still there would have shown."""
 
-import shlex
-from collections import defaultdict
+import os
+import re
 
 from crashsite.analysis.exact import upper_bound
+from crashsite.analysis.likeness import same
 from crashsite.analysis.machines import obstacles
 from crashsite.analysis.shrink import runs_needed
 from crashsite.errors import UserError
 from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
 from crashsite.experiments._outcome import Outcome
-from crashsite.experiments._records import choose_target, existing_store, save
-from crashsite.experiments._target import Target, Verdict, among
-from crashsite.model import Environment, Reproduction, Subject, Verification
-from crashsite.redact import Redactor
+from crashsite.experiments._reach import CrashPath
+from crashsite.experiments._records import choose_target, meant, save, was_seen_under
+from crashsite.experiments._target import Target, Verdict, among, told
+from crashsite.experiments._tools import complaint, run_tool
+from crashsite.model import Crash, Environment, Reproduction, Subject, Verification
+from crashsite.redact import MASK, Redactor
 
 _UNKNOWN_RATE = 0.1
 """What the runs rule out where no rate is known."""
@@ -20,9 +23,18 @@ _BUDGET = 10_000
 _VOID_RUNS = 3
 
 
-def verify(options: Options, rate: float | None, runs: int | None) -> Verification:
+def verify(
+    options: Options, rate: float | None, runs: int | None, build: str | None = None
+) -> Verification:
     """`runs` is the budget or, where no rate is known, the number to make."""
     check = _Check(options, rate)
+    if build:
+        options.progress("building")
+        done = run_tool(build)
+        options.progress("")
+        if done.returncode:
+            reason = f"the build failed with status {done.returncode}: {complaint(done)}"
+            return Verification(rate=rate, reason=reason.strip(": "))
     with open_bench(options, runs or _BUDGET) as bench:
         try:
             check.run(bench, runs)
@@ -45,30 +57,58 @@ class _Check:
         self._voids = 0
         self._skipped: list[str] = []
         self._needed: list[str] = []
+        self._path: CrashPath | None = None
+        self._same_command = self._reached = self._failed = False
+        self._missed = ""
+        """Why the traced runs so far did not get to the crash, while none has."""
         self.spent = False
 
     def run(self, bench: Bench, runs: int | None) -> None:
         result = self._result
-        trial = Trial(self._options.command, plan=Plan(stop_at=self._target.stop_at))
         # The first run shows which tests there are, and so which recorded crash is meant.
-        (first,) = bench.run(trial, 1)
+        guess = self._subject or meant(self._options, None)
+        (first,) = bench.run(self._trial(guess), 1)
         if first.status is None:
             raise UserError(first.last_line)
         self._here = first.findings.environment or self._here
         self._recall(first)
-        self._count(first)
+        traced = bool(guess and self._subject and guess.id == self._subject.id)
+        self._count(bench, first, traced=traced)
         wanted = runs_needed(result.rate) if result.rate else runs or runs_needed(_UNKNOWN_RATE)
-        while result.fixed is None and result.runs < wanted:
+        # A crash that shows only sometimes may be in code that runs only sometimes.
+        while result.fixed is None and (result.runs < wanted or self._is_unchecked()):
             if self._voids >= _VOID_RUNS + 3 * result.runs:
                 return
             bench.progress(f"{result.runs} of {wanted} clean runs")
-            for outcome in bench.run(trial, wanted - result.runs):
-                self._count(outcome)
-        if result.fixed is None:
+            # Tracing changes the timing, so it ends as soon as it has shown what it can.
+            traced = self._failed or not self._reached
+            trial = self._trial(self._subject if traced else None)
+            bench.budget += result.runs >= wanted
+            most = 1 if traced and not result.runs else max(1, wanted - result.runs)
+            for outcome in bench.run(trial, most):
+                self._count(bench, outcome, traced=traced)
+        if result.fixed is None and self._missed:
+            self._void, self._voids, result.runs = self._missed, self._voids + result.runs, 0
+        elif result.fixed is None:
             result.fixed = True
 
+    def _is_unchecked(self) -> bool:
+        return bool(self._path and not self._reached and not self._missed)
+
+    def _trial(self, traced: Subject | None) -> Trial:
+        plan = Plan(stop_at=self._target.stop_at)
+        if traced:
+            crash = traced.crash
+            plan.trace = CrashPath(crash).functions
+            # A fixture, a thread or a child may have been started under another test.
+            in_test = crash.phase == "call" and crash.role != "child"
+            if crash.test and in_test and crash.main_thread is not False:
+                tests = traced.trend.tests
+                plan.trace_in = [x.partition("[")[0] if MASK in x else x for x in tests]
+        return Trial(self._options.command, plan=plan)
+
     def _recall(self, outcome: Outcome) -> None:
-        subject = self._subject = self._subject or _meant(self._options, outcome)
+        subject = self._subject = self._subject or meant(self._options, outcome)
         if subject is None:
             return
         result = self._result
@@ -78,33 +118,112 @@ class _Check:
         repro = subject.result("repro", Reproduction)
         same_command = repro and repro.command == Redactor().command(self._options.command)
         self._needed = [] if same_command else self._target.needs
+        self._same_command = bool(same_command) or was_seen_under(self._options, subject)
+        path = CrashPath(subject.crash)
+        self._path = path if path.frames else None
         if result.rate is None:
             result.rate, source = _recorded_rate(subject, repro, alone=bool(same_command))
             if result.rate:
                 result.notes.append(f"The rate is the low end of the 95% interval of {source}.")
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count(self, bench: Bench, outcome: Outcome, *, traced: bool) -> None:
         result = self._result
         verdict = self._target.judge(outcome)
         if verdict.state != "crash" and outcome.crashes:
             # What is asked about may be gone, but "fixed" would mislead.
             verdict = Target("crash").judge(outcome)
             result.notes.append("This is another crash than the one that --match names.")
-        elif verdict.state in ("clean", "other") and (absent := _absent(self._needed, outcome)):
-            verdict = Verdict("void", f"repro found that it needs {absent}, which never ran")
+        elif verdict.state != "crash" and (child := self._recorded_child(outcome)):
+            verdict = Verdict("crash", crash=child)
+            result.notes.append("The test passes, but its child process still crashes.")
+        if verdict.crash and verdict.crash.kind == "timeout" and outcome.traced and self._path:
+            # Tracing may be what took the time, so a run without it decides.
+            self._follow(self._path, outcome, Verdict("clean"))
+            self._voids, self._void = self._voids + 1, "it passes the time limit when it is traced"
+            bench.budget += 1
+            self._count(bench, bench.run(self._trial(None), 1)[0], traced=False)
+            return
+        if verdict.state in ("clean", "other"):
+            checked = self._check_reach(outcome, verdict, traced=traced)
+            if checked is None:
+                bench.budget += 1
+                return
+            verdict = checked
         if verdict.state == "crash":
             result.runs += 1
             if result.fixed is None:
                 result.fixed, result.crash, result.confidence = False, verdict.crash, 1.0
                 how = "crashed" if verdict.crash else f"failed: {verdict.why}"
                 result.reason = f"run {result.runs} {how}"
-        elif verdict.state == "void" or (verdict.state == "other" and not outcome.sessions):
-            # A program that fails may never have got to where it used to crash.
+        elif verdict.state == "void":
             self._voids, self._void = self._voids + 1, verdict.why
         else:
             result.runs += 1
             self._other = verdict.why or self._other
             self._skipped = [r.node for r in outcome.results if r.outcome == "skipped"]
+
+    def _recorded_child(self, outcome: Outcome) -> Crash | None:
+        """A child of a test that passes may be meant to die, unless its death is the subject."""
+        children = [crash for crash in outcome.findings.crashes if crash.role == "child"]
+        for child in children:
+            if self._subject and same(self._subject.crash, child, rebuilt=True):
+                return child
+        if children:
+            self._result.notes.append(
+                f"A child of {children[0].test} crashed. That test passed, so it was not counted."
+            )
+        return None
+
+    def _check_reach(self, outcome: Outcome, verdict: Verdict, *, traced: bool) -> Verdict | None:
+        """Void a run that may not have got to the crash. None: it takes a traced run to tell."""
+        subject, tests = self._subject, self._target.tests
+        failed = verdict.state == "other"
+        if not tests and not outcome.ran_pytest and outcome.status:
+            failed, verdict = True, Verdict("other", verdict.why or f"status {outcome.status}")
+        if absent := _absent(self._needed, outcome):
+            return Verdict("void", f"repro found that it needs {absent}, which never ran")
+        if subject is None:
+            return Verdict("void", verdict.why) if failed and not outcome.ran_pytest else verdict
+        broken = [r for r in outcome.results if r.outcome == "failed" and not among(r.node, tests)]
+        if tests and broken and not self._target.needs_known:
+            self._result.notes.append(
+                f"{broken[0].node} failed. If the crash needs that test, these runs show nothing."
+            )
+        if self._path and not traced:
+            self._failed |= failed
+            return None if failed else verdict
+        if self._path and (outcome.traced or outcome.sessions or not self._same_command):
+            return self._follow(self._path, outcome, verdict)
+        self._path = None  # Its Python ignores our PYTHONPATH, and cannot be traced.
+        if failed and (tests or not outcome.ran_pytest):
+            return Verdict("void", f"it may have failed before the crash ({verdict.why})")
+        if tests and not outcome.sessions and not self._same_command:
+            return Verdict("void", f"{tests[0]} never ran")
+        if not tests and outcome.sessions and not self._target.needs_known:
+            if gap := _gap(subject.crash, outcome, same_command=self._same_command):
+                return Verdict("void", f"the crash was in no one test, so all must pass, but {gap}")
+        elif not (outcome.sessions or self._same_command):
+            self._result.notes.append("Nothing shows that this command runs the code that crashed.")
+        return verdict
+
+    def _follow(self, path: CrashPath, outcome: Outcome, verdict: Verdict) -> Verdict:
+        failed = verdict.state == "other"
+        self._failed |= failed
+        reach = path.follow(outcome, failed=failed)
+        if reach.state == "reached":
+            self._reached, self._missed = True, ""
+            self._result.notes += [reach.why] if reach.why else []
+            return verdict
+        why = Redactor().text(reach.why)
+        if failed:
+            return Verdict("void", f"{why} ({verdict.why})")
+        guessed = self._options.match is None and not (self._same_command or outcome.sessions)
+        if reach.state == "absent" and guessed and not self._target.tests:
+            self._result.notes.append(f"The store's crash is not this command's: {why}.")
+            self._subject = self._path = self._result.group = None
+        elif not self._reached:
+            self._missed = why
+        return verdict
 
     def conclude(self) -> Verification:
         result = self._result
@@ -136,6 +255,8 @@ class _Check:
                 f"{clean}. No rate is known, so they show only that it is now below "
                 f"{result.bound:.1%}, with 95% confidence"
             )
+        elif self._missed:
+            result.reason = self._missed
         elif self.spent and result.runs:
             wanted = runs_needed(result.rate or _UNKNOWN_RATE)
             result.reason = f"the budget allowed {clean}, and it takes {wanted}; raise --runs"
@@ -144,33 +265,27 @@ class _Check:
         return result
 
 
-def _meant(options: Options, outcome: Outcome) -> Subject | None:
-    """The store's commonest crash among those that this command could show."""
-    with existing_store(options) as store:
-        if store is None:
-            return None
-        overview, sessions = store.overview(), outcome.sessions.values()
-        tests = defaultdict(list)
-        for test in (test for session in sessions for test in session.collected):
-            tests[_function(test)].append(test)
-        files = [file for session in sessions for file in session.files.values()]
-        name = shlex.join(Redactor().command(options.command))[:200]
-
-        def closeness(group: str, seen: list[str]) -> tuple[bool, ...]:
-            return (
-                any(among(test, [each]) for each in seen for test in tests[_function(each)]),
-                any(o.job.name == name for o in store.occurrences(group)),
-                any(among(file, [test.partition("::")[0] for test in seen]) for file in files),
-                len(overview.groups) == 1 and not (sessions and seen),
-            )
-
-        ranked = {g.id: closeness(g.id, list(g.tests)[:20]) for g in overview.groups}
-        best = max(ranked, key=ranked.__getitem__, default=None)
-        return store.subject(best, overview) if best and any(ranked[best]) else None
-
-
-def _function(test: str) -> str:
-    return test.partition("[")[0].rpartition("::")[2]
+def _gap(crash: Crash, outcome: Outcome, *, same_command: bool) -> str | None:
+    """What this run left undone that the run which crashed may have done."""
+    if unpassed := [r for r in outcome.results if r.outcome != "passed"]:
+        return f"one did not ({told(unpassed[0])}). `repro` can find the tests that it needs"
+    if not outcome.started and (outcome.status or not same_command):
+        return "no test ran"
+    words = (crash.command or "").replace("'", " ").split()
+    names = [at for at, word in enumerate(words) if os.path.basename(word).startswith("pytest")]
+    arguments = words[names[0] + 1 :] if names else []
+    selects = any(word.startswith(("-k", "-m", "--deselect")) for word in arguments)
+    theirs = [word for word in arguments if os.path.exists(word.partition("::")[0])] or ["."]
+    for session in outcome.sessions.values():
+        if session.deselected and not (selects and same_command):
+            return f"{session.deselected[0]} was deselected"
+        if same_command or not (session.launch and session.launch.targets):
+            continue
+        ours = "|".join(re.escape(os.path.abspath(target)) for target in session.launch.targets)
+        for wanted in theirs:
+            if not re.match(rf"(?:{ours})(?:$|[\\/\[]|::)", os.path.abspath(wanted)):
+                return f"the command that crashed ran all of {wanted!r}, and this one does not"
+    return None
 
 
 def _absent(needed: list[str], outcome: Outcome) -> str | None:

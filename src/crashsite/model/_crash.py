@@ -55,6 +55,14 @@ class Instruction(Struct, frozen=True):
     """CPU features, spelled as in /proc/cpuinfo."""
 
 
+class LineHash(Struct, frozen=True):
+    """What identifies a line of source, though it may move."""
+
+    text: int
+    calls: int | None
+    file: int
+
+
 class ThreadStack(Struct):
     python_stack: list[PythonFrame] = []
     native_stack: list[NativeFrame] = []
@@ -100,6 +108,8 @@ class Evidence(Struct, kw_only=True):
     """The file that `run --dump` wrote."""
     log: str | None = None
     """The file that this was read from."""
+    line_hashes: dict[str, LineHash] = {}
+    """Of the lines of `python_stack`, by `function:line`, where `run` could read them."""
 
 
 class Crash(Evidence, kw_only=True):

@@ -34,6 +34,8 @@ class Reproduction(Struct, kw_only=True):
     tests: list[str] = []
     imports: list[str] = []
     """Those of `tests` that are files, which need only be imported."""
+    failing: list[str] = []
+    """Those of `tests` that fail without crashing, in a run that crashes."""
     minimal: bool | None = None
     parameters: dict[str, list[str]] = {}
     command: list[str] = []

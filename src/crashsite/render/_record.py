@@ -26,6 +26,7 @@ def ci_line(crash: Crash, environment: Environment | None) -> str:
         native_stack=crash.native_stack[first : first + _FRAMES],
         other_threads=[ThreadStack(main[:_FRAMES])] if main else [],
         output=None,
+        line_hashes={},
     )
     record = msgspec.to_builtins(Redactor().record(Record(short, environment)))
     record["crash"]["message"] = (record["crash"]["message"] or "")[:_LONGEST_MESSAGE] or None

@@ -16,7 +16,8 @@ from crashsite import environment, render
 from crashsite.agent import protocol
 from crashsite.agent.position import Position
 from crashsite.config import load_knowledge
-from crashsite.diagnose import BUILT_IN, diagnose
+from crashsite.diagnose import BUILT_IN, diagnose, is_python_noise
+from crashsite.environment.source import hash_frames
 from crashsite.errors import UserError
 from crashsite.model import Crash, Environment, Evidence, Findings, PythonFrame
 from crashsite.redact import Redactor
@@ -81,6 +82,8 @@ class Ledger:
         redactor = self._redactor()
         place = self._environment_of(process, redactor)
         self._environment = self._environment or place
+        own = (f for f in evidence.python_stack if not is_python_noise(f, self._knowledge))
+        evidence.line_hashes = hash_frames(own)
         if not evidence.test:
             join = subprocess.list2cmdline if os.name == "nt" else shlex.join
             evidence.command = join(redactor.command(self._run.options.command))

@@ -23,8 +23,8 @@ def with_agent(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def hide() -> None:
-    """Where they are traced, the children of tests have no use for it."""
-    if connection.is_traced():
+    """Where they are traced, the children of tests have no use for it, except in a trial."""
+    if connection.is_traced() and not connection.settings.get("trial"):
         os.environ["PYTHONPATH"] = os.pathsep.join(_users_entries(os.environ))
         if not os.environ["PYTHONPATH"]:
             del os.environ["PYTHONPATH"]

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import gc
 import os
-import re
 import sys
-from contextlib import suppress
-from os import getpid, write
 from typing import Any
 
 import pytest
 
-from .. import connection, protocol, trial
+from .. import trial
 from .failures import label
 from .plugin import Wrapper
 
@@ -24,26 +21,14 @@ _KEEP_ORDER = {
 """Options under which pytest leaves the order of its arguments, and the words that undo them."""
 
 
-def _steady(test: object) -> str:
-    """An id made by `repr` has another address in each process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(test))
-
-
 class Trial:
     def __init__(self, session: int, by_script: bool) -> None:
         self._session, self._by_script = session, by_script
         self._planned = trial.plan["session"] == session
         self._environ = dict(os.environ)
-        self._pid = self._fd = 0
 
     def _tell(self, *record: Any) -> None:
-        if self._pid != getpid():
-            self._pid = getpid()
-            path = os.path.join(connection.settings["trial"], f"{self._pid}{trial.SEEN}")
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-            self._fd = os.open(path, flags, 0o600)
-        with suppress(OSError):  # A test may have closed it.
-            write(self._fd, protocol.pack((self._session, *record)))
+        trial.tell(self._session, *record)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
@@ -76,7 +61,8 @@ class Trial:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Wrapper:
         if isinstance(collector, pytest.File) and os.path.isfile(collector.path):
             self._tell(trial.FILE, str(collector.nodeid), str(collector.path))
-        outcome = yield
+        with trial.traced(str(collector.nodeid)):
+            outcome = yield
         if outcome.excinfo is None and not (report := outcome.get_result()).passed:
             lines = [x[1:].strip() for x in report.longreprtext.splitlines() if x.startswith("E ")]
             said = lines[-1][:500] if lines else "skipped" if report.skipped else "failed"
@@ -85,9 +71,11 @@ class Trial:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._planned:
-            by_id = {_steady(item.nodeid): item for item in session.items}
+            by_id = {trial.steady(str(item.nodeid)): item for item in session.items}
             by_id |= {str(item.nodeid): item for item in session.items}
-            found = (by_id.get(test) or by_id.get(_steady(test)) for test in trial.plan["tests"])
+            found = (
+                by_id.get(test) or by_id.get(trial.steady(test)) for test in trial.plan["tests"]
+            )
             session.items[:] = dict.fromkeys(filter(None, found))
         self._tell(trial.COLLECTED, {str(item.nodeid): str(item.path) for item in session.items})
 
@@ -95,7 +83,11 @@ class Trial:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
         params = getattr(getattr(item, "callspec", None), "params", {})
         self._tell(trial.START, str(item.nodeid), {k: label(v) for k, v in params.items()})
-        yield
+        with trial.traced(str(item.nodeid)):
+            yield
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self._tell(trial.DESELECTED, [str(item.nodeid) for item in items])
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_teardown(self) -> None:
@@ -112,6 +104,6 @@ class Trial:
                 said = call.excinfo.exconly().partition("\n")[0][:500] if call.excinfo else ""
                 # `pytest.xfail()` leaves the test as a skip does; a marked one has run.
                 left = call.excinfo and call.excinfo.errisinstance(pytest.xfail.Exception)
-                excused = hasattr(report, "wasxfail") and report.when == "call" and not left
-                result = "passed" if excused else str(report.outcome)
+                expected = hasattr(report, "wasxfail") and report.when == "call" and not left
+                result = "xfailed" if expected and call.excinfo else str(report.outcome)
                 self._tell(trial.RESULT, str(report.nodeid), report.when, result, said)

@@ -1,0 +1,74 @@
+"""Files that runs leave behind decide nothing, and no file is lost in finding that out."""
+
+import subprocess
+
+import pytest
+
+from crashsite.experiments._leftovers import Leftovers
+
+PAIR = ["test_a.py::test_write", "test_a.py::test_read"]
+SUITE = """
+import faults, os
+PATH = {path!r}
+def test_write():
+    {write}
+def test_other(): pass
+def test_read():
+    if os.path.exists(PATH): faults.write_null()
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "write"),
+    [
+        ("made/by/sh", "os.system('mkdir -p made/by && touch made/by/sh')"),
+        ("../outside", "open(PATH, 'w').close()"),
+        ("older", "open(PATH, 'w').write('theirs\\n')"),
+    ],
+    ids=["by a child", "outside the folder", "from before the search"],
+)
+def test_a_polluter_that_works_through_a_file(project, path, write):
+    project.write("test_a.py", SUITE.format(path=path, write=write))
+    older = project.write("older", "theirs")
+    found = project.ask("repro", "--runs", "1", "--", *project.tests)
+    assert found["tests"] == PAIR and found["confirmed"]["crashed"] and not found["notes"]
+    assert older.read_text() == "theirs\n" and (project.folder / path).exists()
+    assert not (project.folder / ".crashsite/set-aside").exists()
+
+
+def test_a_crash_that_needs_an_earlier_run_is_not_confirmed(project):
+    project.write("test_a.py", SUITE.format(path="cache", write="open(PATH, 'w').close()"))
+    found = project.ask("repro", "--runs", "2", "--", *project.tests, *reversed(PAIR))
+    assert found["crashed"] == 1 and found["confirmed"] is None
+    assert "its own earlier runs" in found["notes"][0] and "cache" in found["notes"][0]
+
+
+def test_a_file_that_someone_else_made_is_kept_in_both_versions(tmp_path):
+    notes, draft = [], tmp_path / "draft"
+    leftovers = Leftovers(notes, str(tmp_path))
+    draft.write_text("first")
+    leftovers.learn([])
+
+    def save_again():
+        assert not draft.exists()
+        draft.write_text("second")
+        return []
+
+    leftovers.without(leftovers.created, save_again)
+    (kept,) = tmp_path.glob(".crashsite/set-aside/*/0")
+    assert (draft.read_text(), kept.read_text()) == ("second", "first") and "draft" in notes[0]
+
+
+def test_the_next_search_puts_back_what_a_killed_one_set_aside(project):
+    write = "open(PATH, 'w').close() if os.path.exists(PATH) else hang()"
+    hang = "def hang(): open('../hung', 'w').write('x'); import time; time.sleep(60)"
+    project.write("test_a.py", SUITE.format(path="data", write=write) + hang)
+    data = project.write("data", "")
+    words = *project.crashsite, "repro", "--runs", "1", "--", *project.tests
+    search = project.start(words, None, stdout=subprocess.DEVNULL)
+    project.wait_for("../hung")
+    search.kill()
+    project.finish(search)
+    assert not data.exists()
+    project.ask("repro", "--runs", "1", "--", "true")
+    assert data.exists()
