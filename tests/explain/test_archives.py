@@ -66,14 +66,19 @@ READ = {
     "a packed tar file that is cut": gzip.compress(tarred(CRASH, NOISE))[:-5000],
     "an artifact of rotated logs": zipped(a=gzip.compress(tarred(gzip.compress(CRASH)))),
     "lzma": lzma.compress(CRASH, lzma.FORMAT_ALONE, preset=0),
+    "zstd --long=30": b"\x28\xb5\x2f\xfd\0\xa0"
+    + (len(CRASH) << 3 | 1).to_bytes(3, "little")
+    + CRASH,
     "pzstd": b"\x50\x2a\x4d\x18\4\0\0\0abcd" + zstd.compress(CRASH),
     "appended by PowerShell": NOISE + CRASH.decode().encode("utf-16-le"),
     "docker": records(docker),
     "docker, cut at its start": records(docker, ["a first line\n", *LINES])[20:],
     "docker, with a line in parts": records(
-        docker, [*LINES[:3], "x" * 16370 + " " + SEGFAULT[:13], SEGFAULT[13:] + "\n", *LINES[4:]]
+        docker, [*LINES[:3], "x" * 16370 + "\n" + LINES[3][:-10], LINES[3][-10:], *LINES[4:]]
     ),
     "docker, packed": gzip.compress(records(docker, ["a line\n"] * 30_000 + LINES)),
+    "docker, with CR": records(docker).replace(b"\n", b"\r"),
+    "docker, indented": json.dumps([*map(docker, LINES)], indent=2).encode(),
     "journald": records(lambda line: {"_PID": "1", "MESSAGE": line.rstrip()}),
     "journald, as numbers": records(lambda line: {"MESSAGE": [*line.rstrip().encode()]}),
     "a log service": json.dumps(
@@ -115,6 +120,7 @@ REFUSED = {
 def test_the_crash_is_found(name):
     (crash,) = read_log(READ[name]).crashes()
     assert crash.signature == "segfault: test_io.py:test_read"
+    assert (crash.test, crash.phase) == ("tests/test_io.py::test_read", "call")
 
 
 @pytest.mark.parametrize("name", ["from macOS", "zstd", "docker", "a binary member first"])

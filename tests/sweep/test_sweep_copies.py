@@ -81,7 +81,10 @@ def test_what_was_saved_about_a_log_is_no_second_crash(here):
         "edited.md": f"Seen again today.\n\n{call('report', 'logs/a.log')}\nThanks.\n",
         "issue.json": call("report", "--json"),
         "explained.json": call("explain", "logs/a.log", "--json"),
-        "a.txt": call("explain", "logs/a.log"),
+        "explained.txt": call("explain", "logs/a.log"),
+        "groups.txt": call("groups"),
+        "shown.txt": call("show", first["groups"][0]["id"]),
+        "shown.json": call("show", first["groups"][0]["id"], "--json"),
     }
     write(here, {name: text.encode() for name, text in saved.items()})
     for store in ([], ["--store=new.db"]):

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 import msgspec
 
 from crashsite.errors import UserError
+from crashsite.logs._scan import MARKERS
 from crashsite.logs._source import MAX_DOCUMENT
 
 _START = rb'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"|"[^\n]*\\n'
 _RECORD = rb'\n\{[^\n]*"(?:log|MESSAGE|message|textPayload)": ?"'
 _MESSAGE_KEYS = {"log", "message", "@message", "msg", "textpayload", "line", "output", "text"}
-_LINE = rb'(?m)^[ \t]*(?:[{"]|\[[{"])[^\n]*\n?'
+_LINE = rb'(?m)^[ \t]*(?:(?:[{"]|\[[{"])[^\n]*|[\[\]}],?$)\n?'
 _DOCKER_PART = 16000
 
 
@@ -27,6 +28,8 @@ def is_json(start: bytes) -> bool:
 def json_text(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     held = bytearray()
     for chunk in chunks:
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         end = chunk.rfind(b"\n") + 1
         if end:
             yield re.sub(_LINE, _decoded, bytes(held) + chunk[:end])
@@ -39,6 +42,8 @@ def json_text(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
 
 def _decoded(match: re.Match[bytes]) -> bytes:
     line = match[0].decode(errors="replace").strip().removesuffix(",")
+    if line in ("{", "}", "[", "]"):
+        return b""
     is_pair = re.match(r'"[^"]*"\s*:', line)
     try:
         value = msgspec.json.decode(f"{{{line}}}" if is_pair else line)
@@ -46,7 +51,10 @@ def _decoded(match: re.Match[bytes]) -> bytes:
             # Docker splits a long line into records, of which only the last ends with a newline.
             text: bytes = value["log"].encode()
             return text if len(text) >= _DOCKER_PART else text.removesuffix(b"\n") + b"\n"
-        return "".join(_messages(value, is_message=False)).encode() or match[0]
+        messages = "".join(_messages(value, is_message=False)).encode()
+        # The other fields of an indented record would stand between the lines of output.
+        is_noise = is_pair and not any(marker in line for marker in MARKERS)
+        return messages if messages or is_noise else match[0]
     except (ValueError, RecursionError):
         return match[0]
 

@@ -137,13 +137,18 @@ def _equal_texts(texts: Iterable[Text]) -> Pairs:
 def _other_forms(texts: Iterable[Text]) -> Pairs:
     """A job's log, JUnit file and crashes.json, where a name or process ids tie them together."""
     tied: dict[tuple[str, ...], list[Text]] = defaultdict(list)
+    beside: dict[tuple[str, ...], list[Text]] = defaultdict(list)
     for text in texts:
         folder, name = _place(text)
         if text.run:
             tied[text.run,].append(text)
         if text.file and text.fingerprint.form != "draft":
             tied[folder, os.path.splitext(name)[0], *text.tests].append(text)
-    for together in tied.values():
+        # The terminal's text is often saved beside a log under a name of its own.
+        plain = text.fingerprint.form in ("log", "summary") and not text.fingerprint.sources
+        if plain and text.file and text.tests:
+            beside[folder, *text.tests].append(text)
+    for together in (*tied.values(), *beside.values()):
         forms: dict[str, list[Text]] = defaultdict(list)
         for text in together:
             forms[text.fingerprint.form].append(text)

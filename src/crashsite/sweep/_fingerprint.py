@@ -23,6 +23,8 @@ _TITLE = re.compile(rb"(?m)^#{1,3} ")
 _SEARCH_WORD = re.compile(rb"\bcrashsite[0-9a-f]{10}\b")
 _OWN_JSON = re.compile(rb'\s*\{\s*"schema"')
 _OWN_TEXT = re.compile(rb"\s*(?:## )?crashsite: ")
+_OWN_GROUPS = re.compile(rb"(?:[^\n]*\n){0,3}(?:f-)?[0-9a-f]{10}  +[\d,]+ crash")
+"""The text of `groups` or `show`, which begins with a group's id."""
 _SOURCE = re.compile(rb'"log": ?"[^"]*?([^"\\/:]+)"')
 
 
@@ -71,6 +73,8 @@ class Fingerprinter:
                 return "draft"
             of_explain = re.search(rb'"command": ?null,\s*"exit_status"', text + self._end)
             return "summary" if of_explain else "findings"
+        if _OWN_GROUPS.match(head):
+            return "draft"
         # The log of a job that printed a draft begins otherwise, and shows its tests.
         if _TITLE.search(head) and (word := _SEARCH_WORD.search(text)):
             is_job = b"test session starts" in text[: word.start()].partition(b"```")[0]
