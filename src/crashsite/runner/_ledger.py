@@ -149,7 +149,10 @@ class Ledger:
             self._run.loop.later(self._write_seconds / _WRITING_SHARE, self._save)
 
     def _save(self, status: int | None = None) -> Findings:
-        started, redactor = monotonic(), self._redactor()
+        started = monotonic()
+        # The record of a quiet run holds no text of the tests, whose secrets may be thousands.
+        quiet = not (self._crashes or self._run.notes or self._run.trial)
+        redactor = Redactor(command=self._run.options.command) if quiet else self._redactor()
         findings = Findings(
             crashes=self._crashes,
             notes=redactor.tree(self._run.notes),

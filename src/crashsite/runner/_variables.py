@@ -46,10 +46,12 @@ class Variables:
         offset = self._offsets.get(log, 0)
         with suppress(OSError), open(os.path.join(self._workspace, log), "rb") as file:
             file.seek(offset)
-            *entries, unfinished = file.read().split(b"\0")
-            self._offsets[log] = file.tell() - len(unfinished)
-            for entry in map(os.fsdecode, entries):
-                current = self._current.setdefault(int(log.partition(".")[0]), {})
+            whole, end, _ = file.read().rpartition(b"\0")
+            if not end:
+                return
+            self._offsets[log] = offset + len(whole) + 1
+            current = self._current.setdefault(int(log.partition(".")[0]), {})
+            for entry in os.fsdecode(whole).split("\0"):
                 name, is_set, value = entry.partition("=")
                 if is_set:
                     current[name] = value
