@@ -18,6 +18,8 @@ KEY = "Zq81hhs77aa0PLm3kkD9x2VbTT41"
     ("name", "value", "printed"),
     [
         ("SMTP_PASSWORD", "Correct-Horse!Bat", "Correct-Horse!Bat"),
+        ("SMTP_PASSWORD", "Correct horse, 9 bats!", "Correct hors"),
+        ("SMTP_PASSWORD", "Correct horse, 9 bats!", "se, 9 bats!"),
         ("DB_PASSWORD", "swordfish", "swordfish"),
         ("DB_PASSWORD", "test_pass", "test_pass"),
         ("DB_PASS", "ab12", "ab12"),

@@ -68,8 +68,9 @@ class Target(Struct):
         # Damage to the heap can show anywhere, but only in a run of the code that does it.
         suspects = [*self.tests, *self.needs]
         apart = bool(suspects) and not any(among(node, suspects) for node in nodes)
-        # An id that a stored group has today is not also taken for the former id of another.
-        ids = [crash.group, *(() if self.ids and self.rebuilt else crash.aliases)]
+        # A kill for lack of memory once had the id of a plain kill, which it must not pass for.
+        other_kill = any(known.out_of_memory != crash.out_of_memory for known in self.examples[:1])
+        ids = [crash.group, *(() if other_kill else crash.aliases)]
         return any(each.startswith(tuple(self.ids)) for each in ids) or any(
             same(known, crash, rebuilt=self.rebuilt, apart=apart)
             or (self.mode == "family" and related(known, crash))

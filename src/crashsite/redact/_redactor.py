@@ -51,6 +51,8 @@ _SHORT = 6
 _LONG = 20
 """A secret of this length is in no name by chance, even if it is made of words."""
 _FRAGMENT = 8
+_PHRASE = re.compile(rf"[^/\\\n{{]{{{_FRAGMENT + 1},}}")
+"""No address, path, JSON or key file, whose ends are the same in public text."""
 _RANDOM_RUN = re.compile(r"[A-Za-z\d+_=-]{12,}")
 _RUN = re.compile(rf"[A-Za-z\d+_=-]{{{_FRAGMENT},}}")
 
@@ -85,6 +87,7 @@ class Redactor:
         self._words = {each for each in self.secrets if len(each) < _LONG and is_word(each)}
         self._exact = {form for secret in self.secrets for form in spellings(secret)} - self._words
         self._fragments = {piece for secret in self.secrets for piece in _fragments(secret)}
+        self._phrases = [x for x in self.secrets - self._words if _PHRASE.fullmatch(x)]
         self._environ = environ
         self._rules = (*SECRETS, *own_homes(environ), *HOMES) if homes else SECRETS
         cues = {cue for cues, _, _ in self._rules for cue in cues}
@@ -94,7 +97,8 @@ class Redactor:
 
     def _text(self, text: str) -> str:
         spans = [*_occurrences(self._exact, text), *self._fragments_in(text)]
-        spans += [span for span in _occurrences(self._words, text) if not _is_chance(text, *span)]
+        doubtful = (*_occurrences(self._words, text), *self._ends_in(text))
+        spans += [span for span in doubtful if not _is_chance(text, *span)]
         return self._by_form(_masked(text, spans))
 
     def _name(self, name: str) -> str:
@@ -106,6 +110,17 @@ class Redactor:
             for start in range(run.start(), run.end() - _FRAGMENT + 1):
                 if text[start : start + _FRAGMENT] in self._fragments:
                     yield start, start + _FRAGMENT
+
+    def _ends_in(self, text: str) -> Iterator[_Span]:
+        """The start or the end of a passphrase whose rest was cut off."""
+        for secret in self._phrases:
+            spans = []
+            for start, _ in _occurrences([secret[:_FRAGMENT]], text):
+                spans.append((start, start + _in_common(secret, text[start : start + len(secret)])))
+            for _, end in _occurrences([secret[-_FRAGMENT:]], text):
+                before = text[max(0, end - len(secret)) : end]
+                spans.append((end - _in_common(secret[::-1], before[::-1]), end))
+            yield from (span for span in spans if not is_word(text[slice(*span)].strip()))
 
     def _by_form(self, text: str) -> str:
         if self._any_cue(lower := text.lower()):
@@ -200,6 +215,11 @@ def _occurrences(secrets: Iterable[str], text: str) -> Iterator[_Span]:
         while start >= 0:
             yield start, start + len(secret)
             start = text.find(secret, start + 1)
+
+
+def _in_common(a: str, b: str) -> int:
+    """How many characters two texts share at their start."""
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
 def _is_chance(text: str, start: int, end: int) -> bool:

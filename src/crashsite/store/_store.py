@@ -141,6 +141,9 @@ class Store:
             "WHERE {} GROUP BY grp ORDER BY 2 DESC"
         )
         found = self._db.execute(query.format("grp = ?"), [crash.group]).fetchone()
+        # The former id of a kill for lack of memory is today's id of a plain kill.
+        for alias in () if crash.out_of_memory else crash.aliases:
+            found = found or self._db.execute(query.format("grp = ?"), [alias]).fetchone()
         if not found and crash.python_key:
             alike = query.format("signature = ?" if crash.native_key else "python_key = ?")
             found = self._db.execute(alike, [crash.python_key]).fetchone()
