@@ -72,3 +72,21 @@ def test_the_next_search_puts_back_what_a_killed_one_set_aside(project):
     assert not data.exists()
     project.ask("repro", "--runs", "1", "--", "true")
     assert data.exists()
+
+
+def test_a_victim_alone_proves_nothing_even_without_repro(project):
+    suite = SUITE.format(path="cache", write="open(PATH, 'w').close()")
+    project.write("test_a.py", suite.replace(": faults", ":\n        faults"))
+    assert project.run(project.tests).crashes
+    (project.folder / "cache").unlink()
+    found = project.ask("verify", "--rate", "1", "--", *project.tests, PAIR[1], status=2)
+    assert "ran all of test_a.py" in found["reason"]
+
+
+def test_one_commits_file_does_not_make_another_crash(project, tmp_path):
+    check = f"import faults, os\nPATH = {str(tmp_path / 'marker')!r}\n"
+    check += "{}\nif os.path.exists(PATH): faults.write_null()"
+    lines = ["# 0", "# 1", "open(PATH, 'w')", "open(PATH, 'w')  # 3"]
+    commits = [project.commit({"job.py": check.format(line)}) for line in lines]
+    words = "--good", commits[0], "--bad", "main", "--rate", "1"
+    assert project.ask("bisect", *words, "--", project.python, "job.py")["first_bad"] == commits[2]

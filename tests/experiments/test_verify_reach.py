@@ -191,3 +191,13 @@ def test_a_crash_from_a_log_has_only_line_numbers(project):
     verify(project, *project.tests, status=0)
     project.env["HOW"] = "fail"
     assert "never got to line 4" in verify(project, *project.tests, status=2)
+
+
+def test_an_error_that_the_test_ignores(project):
+    text = f"import faults\ndef test_a():\n    try:\n        {CRASH}\n    except Exception: pass"
+    project.write("test_a.py", text)
+    crash(project, *project.tests)
+    project.add_to_conftest("import faults\ndel faults.write_null")
+    assert "raised AttributeError before" in verify(project, *project.tests, status=2)
+    mend_natively(project, "raise")
+    verify(project, *project.tests, status=0)

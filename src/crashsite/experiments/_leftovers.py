@@ -108,6 +108,12 @@ class Leftovers:
                 self.rewritten.add(os.path.realpath(path))
         self.created = {path for path in self.created if os.path.lexists(path)}
 
+    def untouched(self, run: Callable[[], list[Outcome]]) -> tuple[list[Outcome], set[str]]:
+        """Make runs, and also return the files of earlier runs that they have not written."""
+        before = {path: _stamp(path) for path in self.created if _is_file(path)}
+        outcomes = run()
+        return outcomes, {path for path, stamp in before.items() if _stamp(path) == stamp}
+
     def changed_in_place(self) -> list[str]:
         """Files of the user's that runs have changed or removed. They are left as they are."""
         return sorted(map(shown_path, self._listing.changed() - self.rewritten))

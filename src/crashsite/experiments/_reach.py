@@ -29,6 +29,8 @@ class Reach(NamedTuple):
     """`absent`: no function of the recorded stack ran at all."""
     why: str = ""
     """Why it was missed; or, if it was reached, what the user should know."""
+    unexplained: bool = False
+    """Whether the crashing call was not made, though none of the source has changed."""
 
 
 class CrashPath:
@@ -88,14 +90,19 @@ class CrashPath:
                     is_fix = edited and not in_test and (course == "refused" or not failed)
                     is_fix &= at > 0 or course == "refused"
                 if is_fix:
-                    return Reach("reached", f"A condition now keeps {place} from running.")
+                    return Reach(
+                        "reached", f"A condition now keeps {place} from running.", not edited
+                    )
                 return Reach("missed", f"the run never got to {place}, where it crashed")
             if goes_on:
                 continue
             raised = [trace.raised[n] for n in source.statement(line) if n in trace.raised]
-            for name, from_python in raised if failed else ():
+            # An error that is caught and ignored can keep the call from being made as well.
+            for name, from_python in raised if failed or not edited else ():
                 if name in _MISSING or (not self._is_gone(inner) if inner else from_python):
                     return Reach("missed", f"{place} raised {name} before the call that crashed")
+            if inner and not edited and not self._is_gone(inner):
+                return Reach("reached", f"{_named(inner)} is no longer called.", True)
             break
         return Reach("reached")
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from copy import deepcopy
+from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from crashsite.analysis.bisection import Course
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
-from crashsite.experiments._bench import Bench, Options, Spent, open_bench
+from crashsite.experiments._bench import Bench, Options, Spent, Trial, open_bench
 from crashsite.experiments._commits import Commits
 from crashsite.experiments._diary import Diary, Entry, open_diary
 from crashsite.experiments._history import Broken, History
@@ -86,6 +87,10 @@ class _Search:
         self._result = Bisection(notes=history.notes)
         self._build_seconds = self._run_seconds = 0.0
         self.spent = self._shrunk = False
+        self._leftovers: Leftovers | None = None
+        self._origins: dict[str, int] = {}
+        """The candidate whose run has made each file."""
+        self._hidden: set[str] = set()
 
     def run(self) -> Bisection:
         course, result = self._course, self._result
@@ -148,7 +153,7 @@ class _Search:
             self._build_seconds += weight * (monotonic() - started - self._build_seconds)
             bench.progress(f"{state}; running {history.label(node)}")
         trial.plan.stop_at = self._target.stop_at
-        for outcome in bench.run(trial):
+        for outcome in self._run(node, trial):
             weight = 0.3 if self._run_seconds else 1
             self._run_seconds += weight * (outcome.seconds - self._run_seconds)
             known = deepcopy(self._target)
@@ -159,6 +164,34 @@ class _Search:
                 verdict = self._weigh_earlier_tests(outcome, verdict)
             learnt = self._target if self._target != known else None
             self._note(Entry(node, verdict.state, verdict.why, verdict.form, learnt))
+
+    def _run(self, node: int, trial: Trial) -> list[Outcome]:
+        """Make runs. A crash counts only if it needs no file that another candidate has left."""
+        bench = self._bench
+        if self._leftovers is None:
+            # A build tree is reset for each commit, and the user's checkout is only read.
+            in_tree = Path(trial.folder).is_relative_to(self._diary.folder)
+            folder = self._diary.folder / "leftovers" if in_tree else trial.folder
+            self._leftovers = Leftovers(self._result.notes, str(folder))
+        leftovers, stale = self._leftovers, set[str]()
+
+        def around(batch: Callable[[], list[Outcome]]) -> list[Outcome]:
+            outcomes, unwritten = leftovers.untouched(
+                lambda: leftovers.without(self._hidden, batch)
+            )
+            leftovers.learn(outcomes)
+            self._origins = dict.fromkeys(leftovers.created, node) | self._origins
+            stale.update(path for path in unwritten - self._hidden if self._origins[path] != node)
+            return outcomes
+
+        bench.around = around
+        outcomes = bench.run(trial)
+        stale = {path for path in stale if not Path(path).is_relative_to(self._diary.folder)}
+        if stale and any(outcome.crashes for outcome in outcomes):
+            self._hidden |= stale
+            self._result.runs += len(outcomes)
+            return bench.run(trial)
+        return outcomes
 
     def _weigh_earlier_tests(self, outcome: Outcome, verdict: Verdict) -> Verdict:
         """A run without the crash says nothing if a test that the crash needs has failed in it."""
@@ -187,7 +220,7 @@ class _Search:
         leftovers = Leftovers(self._result.notes, trial.folder)
 
         def afresh(batch: Callable[[], list[Outcome]]) -> list[Outcome]:
-            outcomes = leftovers.without(leftovers.created | leftovers.rewritten, batch)
+            outcomes = leftovers.without(leftovers.created | self._origins.keys(), batch)
             leftovers.learn(outcomes)
             return outcomes
 

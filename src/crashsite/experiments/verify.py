@@ -1,8 +1,5 @@
 """`crashsite verify`: run until a crash that is still there would have shown."""
 
-import os
-import re
-
 from crashsite.analysis.exact import upper_bound
 from crashsite.analysis.likeness import same
 from crashsite.analysis.machines import obstacles
@@ -12,7 +9,8 @@ from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, ope
 from crashsite.experiments._outcome import Outcome
 from crashsite.experiments._reach import CrashPath
 from crashsite.experiments._records import choose_target, meant, save, was_seen_under
-from crashsite.experiments._target import Target, Verdict, among, told
+from crashsite.experiments._selection import first_absent, left_out, other_failures, undone
+from crashsite.experiments._target import Target, Verdict, told
 from crashsite.experiments._tools import complaint, run_tool
 from crashsite.model import Crash, Environment, Reproduction, Subject, Verification
 from crashsite.redact import MASK, Redactor
@@ -180,11 +178,11 @@ class _Check:
         failed = verdict.state == "other"
         if not tests and not outcome.ran_pytest and outcome.status:
             failed, verdict = True, Verdict("other", verdict.why or f"status {outcome.status}")
-        if absent := _absent(self._needed, outcome):
+        if absent := first_absent(self._needed, outcome):
             return Verdict("void", f"repro found that it needs {absent}, which never ran")
         if subject is None:
             return Verdict("void", verdict.why) if failed and not outcome.ran_pytest else verdict
-        broken = [r for r in outcome.results if r.outcome == "failed" and not among(r.node, tests)]
+        broken = other_failures(outcome, tests)
         if tests and broken and not self._target.needs_known:
             self._result.notes.append(
                 f"{broken[0].node} failed. If the crash needs that test, these runs show nothing."
@@ -200,7 +198,7 @@ class _Check:
         if tests and not outcome.sessions and not self._same_command:
             return Verdict("void", f"{tests[0]} never ran")
         if not tests and outcome.sessions and not self._target.needs_known:
-            if gap := _gap(subject.crash, outcome, same_command=self._same_command):
+            if gap := undone(subject.crash, outcome, same_command=self._same_command):
                 return Verdict("void", f"the crash was in no one test, so all must pass, but {gap}")
         elif not (outcome.sessions or self._same_command):
             self._result.notes.append("Nothing shows that this command runs the code that crashed.")
@@ -210,6 +208,8 @@ class _Check:
         failed = verdict.state == "other"
         self._failed |= failed
         reach = path.follow(outcome, failed=failed)
+        if reach.unexplained and (gap := self._fewer_tests(outcome)):
+            return Verdict("void", f"the call that crashed was not made, and {gap}")
         if reach.state == "reached":
             self._reached, self._missed = True, ""
             self._result.notes += [reach.why] if reach.why else []
@@ -224,6 +224,17 @@ class _Check:
         elif not self._reached:
             self._missed = why
         return verdict
+
+    def _fewer_tests(self, outcome: Outcome) -> str | None:
+        """How this run lacks a test that may have set the crash up, where `repro` has not told."""
+        subject, tests = self._subject, self._target.tests
+        if not (subject and tests and outcome.ran_pytest) or self._target.needs_known:
+            return None
+        if failed := other_failures(outcome, tests):
+            return f"another test failed ({told(failed[0])})"
+        names = (each.job.name or "" for each in subject.occurrences)
+        command = next((name for name in names if "pytest" in name), None)
+        return left_out(command, outcome) if command and not self._same_command else None
 
     def conclude(self) -> Verification:
         result = self._result
@@ -263,36 +274,6 @@ class _Check:
         else:
             result.reason = self._void
         return result
-
-
-def _gap(crash: Crash, outcome: Outcome, *, same_command: bool) -> str | None:
-    """What this run left undone that the run which crashed may have done."""
-    if unpassed := [r for r in outcome.results if r.outcome != "passed"]:
-        return f"one did not ({told(unpassed[0])}). `repro` can find the tests that it needs"
-    if not outcome.started and (outcome.status or not same_command):
-        return "no test ran"
-    words = (crash.command or "").replace("'", " ").split()
-    names = [at for at, word in enumerate(words) if os.path.basename(word).startswith("pytest")]
-    arguments = words[names[0] + 1 :] if names else []
-    selects = any(word.startswith(("-k", "-m", "--deselect")) for word in arguments)
-    theirs = [word for word in arguments if os.path.exists(word.partition("::")[0])] or ["."]
-    for session in outcome.sessions.values():
-        if session.deselected and not (selects and same_command):
-            return f"{session.deselected[0]} was deselected"
-        if same_command or not (session.launch and session.launch.targets):
-            continue
-        ours = "|".join(re.escape(os.path.abspath(target)) for target in session.launch.targets)
-        for wanted in theirs:
-            if not re.match(rf"(?:{ours})(?:$|[\\/\[]|::)", os.path.abspath(wanted)):
-                return f"the command that crashed ran all of {wanted!r}, and this one does not"
-    return None
-
-
-def _absent(needed: list[str], outcome: Outcome) -> str | None:
-    """The first of these tests and test files that the run left out."""
-    seen = [result.node for result in outcome.results]
-    seen += [file for session in outcome.sessions.values() for file in session.files.values()]
-    return next((test for test in needed if not any(among(x, [test]) for x in seen)), None)
 
 
 def _recorded_rate(
