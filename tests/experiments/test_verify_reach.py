@@ -201,3 +201,24 @@ def test_an_error_that_the_test_ignores(project):
     assert "raised AttributeError before" in verify(project, *project.tests, status=2)
     mend_natively(project, "raise")
     verify(project, *project.tests, status=0)
+
+
+def test_every_crash_of_the_command_must_be_reached(project):
+    project.write(
+        "test_a.py",
+        f"""
+        import faults, os
+        def test_a():
+            assert os.environ.get("HOW") != "a"
+            {CRASH}
+        def test_b():
+            assert os.environ.get("HOW") != "b"
+            faults.trap()
+        """,
+    )
+    crash(project, *project.tests)
+    project.add_to_conftest("import faults\nfaults.write_null = faults.trap = int")
+    verify(project, *project.tests, status=0)
+    for how in "ab":
+        project.env["HOW"] = how
+        assert f"of test_{how} in" in verify(project, *project.tests, status=2)

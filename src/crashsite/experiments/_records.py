@@ -16,6 +16,8 @@ from crashsite.model import Subject
 from crashsite.redact import Redactor
 from crashsite.store import Store, default_path, open_store
 
+_MOST_SUBJECTS = 20
+
 
 @contextmanager
 def existing_store(options: Options) -> Iterator[Store | None]:
@@ -84,6 +86,20 @@ def meant(options: Options, outcome: Outcome | None) -> Subject | None:
         ranked = {g.id: closeness(g.id, list(g.tests)[:20]) for g in overview.groups}
         best = max(ranked, key=ranked.__getitem__, default=None)
         return store.subject(best, overview) if best and any(ranked[best]) else None
+
+
+def seen_under(options: Options) -> list[Subject]:
+    """The commonest crashes in tests that the store has from this very command."""
+    with existing_store(options) as store:
+        if store is None:
+            return []
+        overview, name = store.overview(), _job_name(options)
+        ids = [
+            group.id
+            for group in overview.groups
+            if group.tests and any(each.job.name == name for each in store.occurrences(group.id))
+        ]
+        return [store.subject(each, overview) for each in ids[:_MOST_SUBJECTS]]
 
 
 def _function(test: str) -> str:

@@ -8,9 +8,9 @@ from crashsite.errors import UserError
 from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
 from crashsite.experiments._outcome import Outcome
 from crashsite.experiments._reach import CrashPath
-from crashsite.experiments._records import choose_target, meant, save, was_seen_under
+from crashsite.experiments._records import choose_target, meant, save, seen_under, was_seen_under
 from crashsite.experiments._selection import first_absent, left_out, other_failures, undone
-from crashsite.experiments._target import Target, Verdict, told
+from crashsite.experiments._target import Target, Verdict, among, told
 from crashsite.experiments._tools import complaint, run_tool
 from crashsite.model import Crash, Environment, Reproduction, Subject, Verification
 from crashsite.redact import MASK, Redactor
@@ -55,6 +55,8 @@ class _Check:
         self._voids = 0
         self._skipped: list[str] = []
         self._needed: list[str] = []
+        self._siblings = seen_under(options) if options.match is None else []
+        """With no --match, the command's other crashes must be gone too."""
         self._path: CrashPath | None = None
         self._same_command = self._reached = self._failed = False
         self._missed = ""
@@ -96,12 +98,11 @@ class _Check:
     def _trial(self, traced: Subject | None) -> Trial:
         plan = Plan(stop_at=self._target.stop_at)
         if traced:
-            crash = traced.crash
-            plan.trace = CrashPath(crash).functions
+            subjects = [traced, *self._siblings]
+            plan.trace = [x for each in subjects for x in CrashPath(each.crash).functions]
             # A fixture, a thread or a child may have been started under another test.
-            in_test = crash.phase == "call" and crash.role != "child"
-            if crash.test and in_test and crash.main_thread is not False:
-                tests = traced.trend.tests
+            if all(_is_within_its_test(each.crash) for each in subjects):
+                tests = [test for each in subjects for test in each.trend.tests]
                 plan.trace_in = [x.partition("[")[0] if MASK in x else x for x in tests]
         return Trial(self._options.command, plan=plan)
 
@@ -180,6 +181,8 @@ class _Check:
             failed, verdict = True, Verdict("other", verdict.why or f"status {outcome.status}")
         if absent := first_absent(self._needed, outcome):
             return Verdict("void", f"repro found that it needs {absent}, which never ran")
+        if unchecked := self._unchecked_sibling(outcome):
+            return Verdict("void", unchecked)
         if subject is None:
             return Verdict("void", verdict.why) if failed and not outcome.ran_pytest else verdict
         broken = other_failures(outcome, tests)
@@ -203,6 +206,26 @@ class _Check:
         elif not (outcome.sessions or self._same_command):
             self._result.notes.append("Nothing shows that this command runs the code that crashed.")
         return verdict
+
+    def _unchecked_sibling(self, outcome: Outcome) -> str | None:
+        """Why a run shows nothing of another crash of the command, whose test is still there."""
+        sessions = outcome.sessions.values()
+        known = outcome.started + [x for s in sessions for x in (*s.collected, *s.deselected)]
+        for each in self._siblings:
+            target, path = Target("crash"), CrashPath(each.crash)
+            target.expect(each)
+            if each.id == self._result.group or each.crash.role == "child":
+                continue
+            if obstacles(each, self._here) or not any(among(x, target.tests) for x in known):
+                continue
+            verdict = target.judge(outcome)
+            why = verdict.why if verdict.state == "void" or not path.frames else None
+            if not why and outcome.traced and path.frames:
+                reach = path.follow(outcome, failed=verdict.state == "other")
+                why = None if reach.state == "reached" else Redactor().text(reach.why)
+            if why:
+                return f"the command also had the crash {each.id}, and {why}; --match names one"
+        return None
 
     def _follow(self, path: CrashPath, outcome: Outcome, verdict: Verdict) -> Verdict:
         failed = verdict.state == "other"
@@ -274,6 +297,11 @@ class _Check:
         else:
             result.reason = self._void
         return result
+
+
+def _is_within_its_test(crash: Crash) -> bool:
+    in_call = bool(crash.test) and crash.phase == "call"
+    return in_call and crash.role != "child" and crash.main_thread is not False
 
 
 def _recorded_rate(
