@@ -433,7 +433,12 @@ MOST_DOWNLOADED = [
         "--base-url=http://127.0.0.1/app",
     ),
     sample(
-        "pytest-custom-exit-code", "custom_exit_code", LOGGED, "--suppress-tests-failed-exit-code"
+        "pytest-custom-exit-code",
+        "custom_exit_code",
+        LOGGED,
+        "--suppress-tests-failed-exit-code",
+        # A crash never ends green, and a note says that the status was changed.
+        names="status",
     ),
     sample(
         "pytest-icdiff",
@@ -674,7 +679,7 @@ OTHER_USES = [
         "allure_pytest",
         ALLURE,
         "--alluredir=allure --clean-alluredir",
-        earlier_run="--alluredir=allure",
+        earlier_run="--alluredir=allure test_a.py",
         readers=ALLURE_READERS,
     ),
     sample("pytest-cov failing test's lines", "pytest_cov", COVERED, COV, readers=COV_READERS),

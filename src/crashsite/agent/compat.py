@@ -88,7 +88,14 @@ def crash_representation(text: str, summary: str, path: str, line: int) -> Any:
 
 
 def is_report_part(cls: type) -> bool:
-    return cls.__module__.startswith(("_pytest._code", "_pytest.reports"))
+    return cls.__module__.startswith(("_pytest._code", "_pytest.reports", "_pytest.nodeid"))
+
+
+def report_fields(report: Any) -> dict[str, Any]:
+    """What `TestReport` must be given to make the same report. pytest 9.2 keeps the id parsed."""
+    fields: dict[str, Any] = {**vars(report), "nodeid": report.nodeid}
+    fields.pop("_id", None)
+    return fields
 
 
 def capture_class() -> Any:
@@ -242,6 +249,13 @@ def always_flush(collector: Any) -> None:
     collector._activity = lambda: True
 
 
+def excuse_from_coverage(config: Any, node: Any) -> None:
+    """Keep pytest-cov from saying that a dead worker's data is missing, since we have it."""
+    controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+    if node in getattr(controller, "failed_workers", ()):
+        controller.failed_workers.remove(node)  # type: ignore[union-attr]
+
+
 # pytest-bdd and NumPy
 
 BDD_EXAMPLE = "_pytest_bdd_example"
@@ -288,6 +302,14 @@ def on_thread_error(note: Callable[[Any], None]) -> Callable[[], None]:
 
     threading._make_invoke_excepthook = make_hook
     return lambda: setattr(threading, "_make_invoke_excepthook", original)
+
+
+def on_caught_warning(note: Callable[[Any], None]) -> None:
+    """Call `note` with each warning that the innermost `catch_warnings` records, until it ends."""
+    warnings: Any = sys.modules["warnings"]
+    record = getattr(warnings, "_showwarnmsg_impl", None)
+    if type(getattr(record, "__self__", None)) is list:
+        warnings._showwarnmsg_impl = lambda warning: (record(warning), note(warning))  # type: ignore[misc,func-returns-value]
 
 
 def on_queue_error(queues: Any, note: Callable[[], None]) -> None:

@@ -187,7 +187,11 @@ class Requests:
             session.stalls = (
                 session.stalls + 1 if process.crash and not process.crash["test"] else 0
             )
-            return {"crash": process.crash, "hopeless": session.stalls >= _WORKER_STALLS}
+            return {
+                "crash": process.crash,
+                "lineage": process.lineage,
+                "hopeless": session.stalls >= _WORKER_STALLS,
+            }
 
         return self._answer_when(lambda: process.settled, answer)
 

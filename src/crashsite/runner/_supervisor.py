@@ -70,6 +70,7 @@ class _Supervisor:
         status = run.status if run.status >= 0 else 128 - run.status
         if run.crashed and not status:
             status = 1
+            run.note("The command gave status 0 in spite of the crash, so crashsite gives 1.")
         try:
             run.ledger.close(status)
         except Exception as error:

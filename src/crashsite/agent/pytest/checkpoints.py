@@ -34,6 +34,7 @@ INCOMPLETE = 6  # (plugin, reason, whether to say so even if it writes nothing)
 LOST_TEARDOWN = 7  # (fixture's name, file, scope, the test that crashed)
 BACKUP = 8  # the fields of a `file_guard.Backup`
 STAND_IN = 9  # (test): its stand-in has begun
+# `unfinished` adds two more.
 
 _ALLOWANCE, _SHARE = 0.15, 0.02
 """Seconds, and the share of the run's time beyond those, for looking at all state."""
@@ -43,7 +44,7 @@ _LAST_ALLOWANCE, _LAST_SHARE = 2.0, 0.25
 
 class Checkpoints:
     def __init__(self, session: int, lineage: str) -> None:
-        self.journal = Journal(session, f"state-{lineage}")
+        self.journal = Journal(session, lineage)
         self.plugins: list[Plugin] = []
         self.tracker: Tracker | None = None
         self.earlier_pids: set[int] = set()

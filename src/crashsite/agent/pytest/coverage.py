@@ -79,6 +79,8 @@ class SavedCoverage:
         collector = compat.coverage_collector(compat.running_coverage())
         if collector is None:
             return
+        text = "What pytest-cov or coverage.py measured lacks the lines of each test that crashed."
+        connection.ask("note", text=text)
         try:
             contexts: dict[str | None, dict[str, set[Any]]] = {}
             for path in set(glob(escape(self._prefix) + "*")) - {self._path}:

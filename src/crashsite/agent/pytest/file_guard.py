@@ -8,6 +8,7 @@ overwriting files. So each such file is copied first, and put back at the end if
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import stat
 import sys
@@ -31,6 +32,8 @@ class Actor(NamedTuple):
     name: str
     repeats_setup: bool
     """True if it runs for the second time; false if it knows only a part of the run."""
+    outputs: frozenset[str] = frozenset()
+    """Reports that the user asked it for, and that it can still write nearly whole."""
 
 
 class Backup(NamedTuple):
@@ -38,6 +41,7 @@ class Backup(NamedTuple):
     copy: str
     actor: str
     repeats_setup: bool
+    may_shrink: bool
 
 
 class FileGuard:
@@ -115,7 +119,13 @@ class FileGuard:
             fd, copy = tempfile.mkstemp(dir=connection.settings["workspace"], prefix="backup-")
             os.close(fd)
             shutil.copy2(path, copy)
-            self.backups[path] = Backup(path, copy, *actor)
+            self.backups[path] = Backup(
+                path,
+                copy,
+                actor.name,
+                actor.repeats_setup,
+                actor.repeats_setup or path in actor.outputs,
+            )
             self._on_backup(self.backups[path])
 
     def settle(self) -> None:
@@ -134,7 +144,7 @@ class FileGuard:
 
 def _repair(backup: Backup) -> tuple[str, str, str, str | None] | None:
     """Returns the actor, the file, what was done, and the version that is not in its place."""
-    path, copy, actor, repeats_setup = backup
+    path, copy, actor, repeats_setup, may_shrink = backup
     try:
         if not os.path.lexists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -143,13 +153,19 @@ def _repair(backup: Backup) -> tuple[str, str, str, str | None] | None:
         with open(copy, "rb") as before, open(path, "rb") as after:
             if set(map(hash, before)) <= set(map(hash, after)):
                 return None
-        if repeats_setup or os.path.getsize(path) >= os.path.getsize(copy):
+        if may_shrink or _length(path) >= _length(copy):
             return actor, path, "replaced", copy
         shutil.copy2(path, copy + ".new")
         shutil.copy2(copy, path)
         return actor, path, "restored", copy + ".new"
     except OSError:
         return actor, path, "replaced", copy
+
+
+def _length(path: str) -> int:
+    """Each number counts as one character, since times and durations vary in length."""
+    with open(path, "rb") as file:
+        return sum(len(re.sub(rb"\d[\d.e-]*", b"0", line)) for line in file)
 
 
 def _files(path: str) -> Iterator[str]:

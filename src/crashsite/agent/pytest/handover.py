@@ -15,15 +15,24 @@ from . import checkpoints as saved
 from .checkpoints import Checkpoints, fixture_function
 from .file_guard import Actor, Backup, FileGuard
 from .stand_in import StandIn, can_stand_in
-from .third_party import Plugin, code_objects, find_plugins, home_of
+from .third_party import (
+    PROCESS_ONLY,
+    WRITES_AS_IT_GOES,
+    Plugin,
+    code_objects,
+    find_plugins,
+    home_of,
+)
 
 Wrapper = Generator[None, Any, None]
+_ONE_TEST = "what a test had given it before crashing was lost with the process"
 _FIXTURE_HOOKS = {"pytest_fixture_setup", "pytest_fixture_post_finalizer"}
 
 
 class Handover:
     def __init__(self, session: int, checkpoints: Checkpoints) -> None:
         self._session, self._checkpoints = session, checkpoints
+        self.journal = checkpoints.journal
         self.guard = FileGuard(self._judge, self._note_backup)
         self._incomplete: dict[str, tuple[str, bool]] = {}
         """By plugin, why it knows only a part of the run, and whether to say so in any case."""
@@ -38,16 +47,22 @@ class Handover:
         self._stood_in: set[str] = set()
         self._stage = "starting"
         self._root = ""
+        self._outputs: frozenset[str] = frozenset()
         for (kind, *fields), _ in checkpoints.journal.read(0)[:1]:
             if kind == saved.BEGAN:
                 self.guard.tests_began = fields[0]
+
+    def _enter(self, stage: str, config: pytest.Config) -> None:
+        self._stage, self._root = stage, str(config.rootpath)
+        paths = (x for x in vars(config.option).values() if isinstance(x, (str, os.PathLike)))
+        self._outputs = frozenset(os.path.normpath(config.invocation_params.dir / x) for x in paths)
 
     # Taking over
 
     def take_over(self, session: pytest.Session, crash: dict[str, Any] | None) -> None:
         """Give the plugins their state. The reports of the earlier tests have been replayed."""
-        checkpoints, journal = self._checkpoints, self._checkpoints.journal
-        self._root, self._stage = str(session.config.rootpath), "testing"
+        checkpoints, journal = self._checkpoints, self.journal
+        self._enter("testing", session.config)
         changes, generators, fixtures, thorough = [], {}, {}, True
         for (kind, *fields), _ in journal.read(0):
             if kind == saved.CHANGES:
@@ -72,8 +87,13 @@ class Handover:
         for plugin in checkpoints.plugins:
             plugin.replace_pid(checkpoints.earlier_pids, os.getpid())
         for plugin in checkpoints.tracker.plugins if checkpoints.tracker else ():
-            if reason := self._doubt(plugin, item, fixtures, thorough):
-                self._incomplete.setdefault(plugin.name, (reason, False))
+            if reason := self._doubt(plugin, fixtures, thorough):
+                self._mark(plugin.name, reason)
+        for plugin in checkpoints.plugins:
+            if item and plugin.name not in PROCESS_ONLY and _was_in_use(plugin, item, fixtures):
+                certain = plugin.name in WRITES_AS_IT_GOES
+                self._incomplete.setdefault(plugin.name, (_ONE_TEST, certain))
+        self._note_lost_teardowns(fixtures)
 
         journal.truncate(0)
         journal.add(saved.BEGAN, self.guard.tests_began, os.getpid())
@@ -93,7 +113,7 @@ class Handover:
         elif kind == saved.STEP:
             self._steps.append(fields[0])
         elif kind == saved.INCOMPLETE:
-            self._incomplete.setdefault(fields[0], (fields[1], fields[2]))
+            self._mark(*fields)
         elif kind == saved.LOST_TEARDOWN:
             self._lost_teardowns[fields[0], fields[1]] = fields[2], fields[3]
         elif kind == saved.BACKUP:
@@ -130,9 +150,7 @@ class Handover:
             if name in states:
                 randomness.set_state(generator, states[name])
 
-    def _doubt(
-        self, plugin: Plugin, item: Any, fixtures: dict[Any, Any], thorough: bool
-    ) -> str | None:
+    def _doubt(self, plugin: Plugin, fixtures: dict[Any, Any], thorough: bool) -> str | None:
         """Why a plugin may lack something, although all that was saved of it was restored."""
         tracker = self._checkpoints.tracker
         assert tracker
@@ -146,15 +164,16 @@ class Handover:
             return "it may keep results in the library that it is part of"
         if not thorough:
             return "its state is too large to be checked after each test"
-        used = [
-            name
-            for (name, file), (scope, _) in fixtures.items()
-            if file in plugin.files and scope == "function"
-        ]
-        imported = map(home_of, list(vars(getattr(item, "module", None) or pytest).values()))
-        if item and (used or any(map(plugin.defines, imported))):
-            return f"what it learnt during {item.nodeid} died with the process"
         return None
+
+    def _note_lost_teardowns(self, fixtures: dict[Any, Any]) -> None:
+        """A wider fixture is set up and torn down again, but that of a single test is not."""
+        for (name, file), (scope, cleans_up) in fixtures.items():
+            owner = next((p for p in self._checkpoints.plugins if file in p.files), None)
+            if cleans_up and scope == "function" and not (owner and owner.name in PROCESS_ONLY):
+                place = owner.name if owner else self._relative(file)
+                text = f"The teardown of the fixture {name} ({place}) did not run after a crash."
+                connection.ask("note", text=text)
 
     def stand_in(
         self,
@@ -186,7 +205,7 @@ class Handover:
 
     def follow_workers(self, config: pytest.Config, incomplete: dict[str, str] | None) -> None:
         """In a pytest-xdist controller, whose plugins sum up what those of the workers knew."""
-        self._root, self._stage = str(config.rootpath), "finishing"
+        self._enter("finishing", config)
         self._checkpoints.plugins = find_plugins(config)
         if incomplete is None:
             reason = "a worker died and was not replaced"
@@ -195,10 +214,11 @@ class Handover:
             }
         self._incomplete = {name: (reason, False) for name, reason in incomplete.items()}
 
-    def _mark(self, name: str, reason: str) -> None:
-        if name not in self._incomplete:
-            self._incomplete[name] = reason, False
-            self._checkpoints.journal.add(saved.INCOMPLETE, name, reason, False)
+    def _mark(self, name: str, reason: str, certain: bool = False) -> None:
+        """Note that a plugin is incomplete. The first reason stands, unless it is the least."""
+        if self._incomplete.get(name, (_ONE_TEST,))[0] == _ONE_TEST:
+            self._incomplete[name] = reason, certain
+            self.journal.add(saved.INCOMPLETE, name, reason, certain)
 
     # Fixtures
 
@@ -245,7 +265,7 @@ class Handover:
 
     def _note_backup(self, backup: Backup) -> None:
         if self._stage != "starting":  # Until then, the journal is the dead process's.
-            self._checkpoints.journal.add(saved.BACKUP, *backup)
+            self.journal.add(saved.BACKUP, *backup)
 
     def _relative(self, file: str) -> str:
         root = self._root or os.getcwd()
@@ -273,7 +293,8 @@ class Handover:
                     and plugin.name in self._incomplete
                     and code.co_name != "pytest_runtest_protocol"
                 ):
-                    return Actor(plugin.name, repeats_setup=False)
+                    nearly_whole = self._incomplete[plugin.name][0] == _ONE_TEST
+                    return Actor(plugin.name, False, self._outputs if nearly_whole else frozenset())
         return None
 
     # The end
@@ -303,3 +324,13 @@ class Handover:
     @staticmethod
     def _tell(name: str, reason: str) -> None:
         connection.ask("note", text=f"The output of {name} may be incomplete: {reason}.")
+
+
+def _was_in_use(plugin: Plugin, item: Any, fixtures: dict[Any, Any]) -> bool:
+    """Whether a test had one of a plugin's fixtures, or could call the plugin itself."""
+    if any(
+        file in plugin.files and scope == "function" for (_, file), (scope, _) in fixtures.items()
+    ):
+        return True
+    variables = vars(getattr(item, "module", None) or object)
+    return any(plugin.is_used_through(home_of(value)) for value in list(variables.values()))

@@ -22,7 +22,7 @@ from typing import Any
 
 import pytest
 
-from .. import connection, protocol
+from .. import compat, connection, protocol
 from ..descriptors import AboveStandardStreams
 from ..protocol import JOURNAL_LENGTH
 
@@ -77,9 +77,7 @@ class Journal:
             return
         if report.longrepr is None and type(report) is pytest.TestReport:
             # Most reports: a quarter of the cost of pytest's own serialization.
-            fields = report.__dict__.copy()
-            fields["nodeid"] = report.nodeid
-            fields.pop("_id", None)
+            fields = compat.report_fields(report)
             kind = REPORT
         else:
             fields = config.hook.pytest_report_to_serializable(config=config, report=report)

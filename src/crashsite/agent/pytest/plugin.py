@@ -11,7 +11,7 @@ import pytest
 
 from .. import connection, host, position, protocol, randomness
 from ..process import forking, pythonpath
-from . import deadly_hooks
+from . import deadly_hooks, unfinished
 from .capture import CaptureFiles
 from .checkpoints import Checkpoints
 from .coverage import SavedCoverage
@@ -171,6 +171,8 @@ class Watch:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._is_fork:
             self._run_for_parent(item)
+        elif self.checkpoints.active:
+            unfinished.follow(item, self.checkpoints.journal)
         self.marker.advance(position.SETUP)
 
     def _run_for_parent(self, item: pytest.Item) -> None:
@@ -195,6 +197,7 @@ class Watch:
             crash := connection.ask("child_crash", session=self.session)
         ):
             fail_with(crash, report)
+            report.when = crash["phase"]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from .. import connection
 from ..process.muting import muted
-from . import builtin_state, journal
+from . import builtin_state, journal, unfinished
 from .handover import Handover
 from .reports import PHASES, closing_reports, collection_failure
 
@@ -55,15 +55,7 @@ class Replay:
                 elif kind == journal.END:
                     self._close(hook)
                 elif kind == journal.WARNING:
-                    warning = builtin_state.load_warning(*record[2:])
-                    hook.pytest_warning_recorded.call_historic(
-                        kwargs={
-                            "warning_message": warning,
-                            "when": "runtest",
-                            "nodeid": record[1],
-                            "location": None,
-                        }
-                    )
+                    unfinished.report_warning(config, *record[1:])
                 elif kind == journal.STATE:
                     builtin_state.restore(config, *record[1:])
                 elif kind == journal.PLAN:
@@ -98,7 +90,9 @@ class Replay:
         """
         records = self._journal.read(self._offset)
         # A test that dies after a clean teardown report still gets one teardown: a failed one.
-        for index in reversed(range(len(records))):
+        in_tests = [crash for crash in crashes if crash["phase"] in PHASES]
+        in_new_try = bool(in_tests) and in_tests[-1]["phase"] != "teardown"
+        for index in () if in_new_try else reversed(range(len(records))):
             kind, *fields = records[index][0]
             if kind == journal.REPORT and fields[0]["when"] == "teardown":
                 del records[index:]
@@ -109,7 +103,6 @@ class Replay:
         self._play(session, records, forked=False)
         self._after_replay()
 
-        in_tests = [crash for crash in crashes if crash["phase"] in PHASES]
         test = in_tests[-1]["test"] if in_tests else None
         if test and not self._open and not self._finished[test]:
             # It died in the instant before its start was journalled.
@@ -117,11 +110,11 @@ class Replay:
             if item is not None:
                 self._open = journal.START, test, test, item.location
                 self._journal.add(*self._open)
-        handover.take_over(session, in_tests[-1] if in_tests else None)
         if self._open and crashes:
             last = (in_tests or crashes)[-1]
             remaining = self._fail_open_test(session, last, last_reports, ids, handover)
         else:
+            handover.take_over(session, None)
             remaining = self._remaining(session, ids)
         for crash in crashes:
             if not crash["test"]:
@@ -153,6 +146,8 @@ class Replay:
         _, planned, nodeid, location = self._open
         hook = _hooks_for(session, location)
         closing = list(closing_reports(crash, nodeid, location, logged))
+        unfinished.complete(session.config, handover.journal, closing)
+        handover.take_over(session, crash)
 
         def log(report: pytest.TestReport) -> None:
             with (

@@ -35,16 +35,25 @@ def collection_failure(crash: dict[str, Any]) -> pytest.CollectReport:
     return pytest.CollectReport(nodeid, "failed", longrepr, [], sections, crashed=True)
 
 
+def last_try(reports: Sequence[pytest.TestReport]) -> list[pytest.TestReport]:
+    """The reports of a test's phases, without those of subtests and of tries that were repeated."""
+    found: list[pytest.TestReport] = []
+    repeated = False
+    for report in reports:
+        if str(report.outcome) == "rerun":
+            found, repeated = [], True
+        elif type(report) is pytest.TestReport:
+            repeated = repeated and report.when == "teardown"
+            found += [] if repeated else [report]
+            repeated = False
+    return found
+
+
 def closing_reports(
     crash: dict[str, Any], nodeid: str, location: Any, logged: Sequence[pytest.TestReport]
 ) -> Iterator[pytest.TestReport]:
     """The reports that complete a test which died after `logged` were made."""
-    outcomes: dict[str, str] = {}
-    for report in logged:
-        if str(report.outcome) == "rerun":
-            outcomes.clear()
-        elif type(report) is pytest.TestReport:
-            outcomes[report.when] = report.outcome
+    outcomes = {report.when: report.outcome for report in last_try(logged)}
     when = crash["phase"] if crash["phase"] in PHASES else "setup"
     if "call" in outcomes or outcomes.get("setup", "passed") != "passed":
         when = "teardown"
@@ -64,5 +73,5 @@ def closing_reports(
                 longrepr=_longrepr(crash, location[0], (location[1] or 0) + 1) if died else None,
                 when=phase,  # type: ignore[arg-type]
                 sections=sections,
-                user_properties=last.user_properties if last else None,
+                user_properties=list(last.user_properties) if last else None,
             )

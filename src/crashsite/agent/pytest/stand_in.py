@@ -7,6 +7,7 @@ phases that had already begun.
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -16,7 +17,7 @@ import pytest
 
 from .. import compat
 from ..process.muting import muted
-from .reports import PHASES, fail_with
+from .reports import PHASES, fail_with, last_try
 
 
 class Crashed(AssertionError):
@@ -42,9 +43,7 @@ class StandIn:
         self._crash, self._closing, self._log, self._steps = crash, closing, log, steps
         self._waiting = [*logged, *closing]
         self._failure = next(report for report in closing if report.failed)
-        retries = [i for i, report in enumerate(logged) if str(report.outcome) == "rerun"]
-        last_try = self._waiting[retries[-1] + 1 if retries else 0 :]
-        self._by_phase = {r.when: r for r in last_try if type(r) is pytest.TestReport}
+        self._by_phase = {report.when: report for report in (*last_try(logged), *closing)}
         self._report: pytest.TestReport | None = None
         self._entering = ExitStack()
 
@@ -83,14 +82,14 @@ class StandIn:
         if report is self._failure and when == "call" and self._steps:
             stubs[when] = partial(_run_scenario, item)
         arguments = {"nextitem": nextitem} if when == "teardown" else {}
-        with muted(forked=False) if had_begun else ExitStack(), suppress(*_OUTCOMES):
+        with _repeated() if had_begun else ExitStack(), suppress(*_OUTCOMES):
             getattr(item.ihook, f"pytest_runtest_{when}")(item=item, **arguments)
 
         self._report = report if is_new else copy.copy(report)
         self._report.sections = list(report.sections)
         self._report.user_properties = list(report.user_properties)
         call = pytest.CallInfo.from_call(end, when)
-        with ExitStack() if is_new else muted(forked=False), suppress(*_OUTCOMES):
+        with ExitStack() if is_new else _repeated(), suppress(*_OUTCOMES):
             item.ihook.pytest_runtest_makereport(item=item, call=call)
         if report is self._failure and not report.failed:
             fail_with(self._crash, report)
@@ -133,6 +132,12 @@ def _run_scenario(item: Any) -> None:
     """pytest-bdd makes its report inside the test's function."""
     example = getattr(getattr(item, "callspec", None), "params", {}).get(compat.BDD_EXAMPLE, {})
     item.obj(request=compat.fixture_request(item), **{compat.BDD_EXAMPLE: example})
+
+
+@contextmanager
+def _repeated() -> Iterator[None]:
+    with muted(forked=False), warnings.catch_warnings(record=True):
+        yield
 
 
 @contextmanager

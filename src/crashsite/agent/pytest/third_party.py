@@ -13,16 +13,16 @@ from typing import Any
 
 import pytest
 
-NOT_CARRIED = {
+PROCESS_ONLY = {
     # These describe only the process that they run in, and each process sets them up again.
     *("anyio", "pytest_asyncio", "pytest_django", "pytest_mock", "pytest_timeout", "pytest_forked"),
     *("_hypothesis_pytestplugin", "faker", "pytest_randomly", "pytest_socket", "typeguard"),
-    # This writes each result as its test ends.
-    "allure_pytest",
     # `coverage.py` and `xdist.py` in this package look after these.
     *("pytest_cov", "xdist"),
 }
 """The top-level modules of plugins whose state a successor must not be given."""
+WRITES_AS_IT_GOES = {"allure_pytest"}
+"""Those that write each result as its test ends, and so need no state from earlier tests."""
 
 _FRAMEWORK = {"pytest", "_pytest", "pluggy", "py", "execnet", "xdist", "_crashsite"}
 _REPLAYED_HOOKS = {
@@ -106,10 +106,16 @@ class Plugin:
         self.modules: dict[str, ModuleType] = {}
         """Those whose global variables are its state."""
         self.hooks: dict[str, list[Any]] = {}
-        self.carried = name not in NOT_CARRIED
+        self.carried = name not in PROCESS_ONLY | WRITES_AS_IT_GOES
 
     def defines(self, module: str) -> bool:
         return module in self.modules or (not self.local and module.partition(".")[0] == self.name)
+
+    def is_used_through(self, module: str) -> bool:
+        """Whether a test that imports a module may use it, as `allure` is for `allure_pytest`."""
+        library = module.partition(".")[0]
+        is_namesake = not self.local and library != "pytest" and library in self.name.split("_")
+        return self.defines(module) or (is_namesake and not is_stdlib(module))
 
     def replace_pid(self, old: set[int], new: int) -> None:
         """Make a plugin that remembers its process take the successor for that process."""
@@ -124,11 +130,13 @@ class Plugin:
         return {vars(module).get("__file__") or "" for module in self.modules.values()}
 
     @property
+    def _test_hooks(self) -> set[str]:
+        return {x for x in self.hooks.keys() - _REPLAYED_HOOKS if x.startswith(_TEST_HOOK_PREFIXES)}
+
+    @property
     def sees_tests(self) -> bool:
         """Whether it has a hook that runs with each test and that a replay does not call."""
-        return any(
-            name.startswith(_TEST_HOOK_PREFIXES) for name in self.hooks.keys() - _REPLAYED_HOOKS
-        )
+        return bool(self._test_hooks)
 
     @property
     def finishes(self) -> bool:
@@ -151,16 +159,23 @@ class Plugin:
         """All that its code mentions."""
         return names_in(function for same in self._definitions.values() for function in same)
 
-    def _names_from(self, hooks: set[str]) -> set[str]:
-        """What these hooks mention, and what the functions that they call do."""
+    def _names_from(self, hooks: set[str], others: Iterable[object] = ()) -> set[str]:
+        """What some hooks and other functions mention, and what the functions that they call do."""
+        first = [getattr(f, "__func__", f) for hook in hooks for f in self.hooks.get(hook, ())]
         names: set[str] = set()
-        new = names_in(
-            getattr(f, "__func__", f) for hook in hooks for f in self.hooks.get(hook, ())
-        )
+        new = names_in((*first, *others))
         while new:
             names |= new
-            new = names_in(f for name in new for f in self._definitions.get(name, ())) - names
+            called = (f for name in new - {"__init__"} for f in self._definitions.get(name, ()))
+            new = names_in(called) - names
         return names
+
+    @cached_property
+    def test_names(self) -> set[str]:
+        """What it mentions in code that a replay does not run: hooks, fixtures and functions."""
+        functions = [f for same in self._definitions.values() for f in same]
+        public = [f for f in functions if not f.__name__.startswith(("_", "pytest_"))]
+        return self._names_from(self._test_hooks, public)
 
     @cached_property
     def result_names(self) -> set[str]:

@@ -10,6 +10,8 @@ from typing import Any
 import pytest
 
 from .. import compat, connection
+from . import unfinished
+from .journal import Journal
 from .reports import PHASES, closing_reports, collection_failure
 
 
@@ -79,7 +81,7 @@ class Workers:
 
         controller, crash = self._controller, answer["crash"]
         self._replacing = True
-        self._settle(node, crash)
+        self._settle(node, crash, answer["lineage"])
         if answer["hopeless"] or controller.config.option.maxworkerrestart is None:
             compat.limit_restarts(controller, allow=not answer["hopeless"])
         # Its own report would name no cause, and pytest-rerunfailures would retry on it.
@@ -89,8 +91,9 @@ class Workers:
         finally:
             del controller.handle_crashitem
         compat.restore_order(controller.sched)
+        compat.excuse_from_coverage(controller.config, node)
 
-    def _settle(self, node: Any, crash: dict[str, Any] | None) -> None:
+    def _settle(self, node: Any, crash: dict[str, Any] | None, lineage: str) -> None:
         """Report the crash, and leave only tests that never began in the worker's queue."""
         controller = self._controller
         nodeid, location, logged = self._current.get(node, ("", None, []))
@@ -99,7 +102,11 @@ class Workers:
             if not nodeid.startswith(crash["test"]):
                 nodeid, logged = crash["test"], []
                 location = (nodeid.partition("::")[0], None, nodeid.partition("::")[2])
-            for report in closing_reports(crash, nodeid, location, list(logged)):
+            closing = list(closing_reports(crash, nodeid, location, list(logged)))
+            saved = Journal(self._session, lineage)
+            unfinished.complete(controller.config, saved, closing)
+            saved.close()
+            for report in closing:
                 controller.worker_testreport(node, report)
             controller.worker_logfinish(node, nodeid, location)
         elif crash and not crash["test"]:

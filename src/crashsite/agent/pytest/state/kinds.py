@@ -23,7 +23,7 @@ BUILT = 1  # (callable, arguments)
 IMPORTED = 2  # (module, qualified name)
 ATTRIBUTE = 3  # (owner, name)
 PICKLED = 4  # (bytes)
-REPORT = 5  # (class, marshalled fields)
+REPORT = 5  # (marshalled fields)
 TUPLE = 6  # (items)
 NODE = 7  # (node id, class name)
 MISSING = 8  # (what it was): a value that cannot be carried
@@ -57,7 +57,15 @@ _VALUE_MODULES = {
 _CONSTANT_MODULES = {
     *("typing", "typing_extensions", "types", "abc", "_abc", "__future__", "logging", "_thread"),
     *("functools", "operator", "collections", "dataclasses", "os", "importlib", "string", "json"),
-    *("_frozen_importlib", "_frozen_importlib_external", "_struct", "packaging", "attr", "struct"),
+    *(
+        "_contextvars",
+        "_frozen_importlib",
+        "_frozen_importlib_external",
+        "_struct",
+        "packaging",
+        "attr",
+        "struct",
+    ),
 }
 _CONSTANT_BASES = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
@@ -79,7 +87,9 @@ def kind_of(cls: type, plugin: Plugin) -> Kind:
         cls, (enum.Enum, pathlib.PurePath, BaseException, range, slice, *ATOMS - {type(None)})
     ):
         return Kind.VALUE
-    if top in _VALUE_MODULES or any(x.__name__ == "generic" for x in cls.__mro__ if top == "numpy"):
+    if any(str(x.__module__).partition(".")[0] in _VALUE_MODULES for x in cls.__mro__) or any(
+        x.__name__ == "generic" for x in cls.__mro__ if top == "numpy"
+    ):
         return Kind.VALUE
     if issubclass(cls, pytest.Mark) or compat.is_report_part(cls):
         return Kind.VALUE

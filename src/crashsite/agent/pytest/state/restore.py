@@ -141,9 +141,7 @@ class Restorer:
         if form == kinds.PICKLED:
             return pickle.loads(first)
         if form == kinds.REPORT:
-            report = object.__new__(self._decode(first))
-            vars(report).update(marshal.loads(rest[0]))
-            return report
+            return pytest.TestReport(**marshal.loads(first))
         if form == kinds.NODE:
             if (first, rest[0]) not in self._nodes:
                 raise _NotCarried(f"{first} was not collected again")

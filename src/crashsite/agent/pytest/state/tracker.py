@@ -26,6 +26,7 @@ from typing import Any
 
 import pytest
 
+from ... import compat
 from ..third_party import Plugin, home_of, names_in
 from . import kinds, views
 from .kinds import ATOMS, Kind
@@ -123,7 +124,8 @@ class Tracker:
         elif kind is Kind.OPAQUE:
             self._opaque += 1
             what = f"{path.rpartition('/')[2]} holds a {cls.__name__}, which cannot be copied"
-            self.doubts.setdefault(plugin.name, what)
+            if plugin.local or not plugin.test_names.isdisjoint(path.split("/")):
+                self.doubts.setdefault(plugin.name, what)
             if issubclass(cls, (io.TextIOWrapper, io.BufferedWriter)):
                 self._files.append(weakref.ref(value))
         elif kind is Kind.CONSTANT and not issubclass(cls, (*_HOSTS, ModuleType)):
@@ -333,7 +335,7 @@ class Tracker:
             return kinds.BUILT, encode(cls), encode(tuple(value))
         if cls is pytest.TestReport:
             with suppress(ValueError):
-                return kinds.REPORT, encode(cls), marshal.dumps(vars(value))
+                return kinds.REPORT, marshal.dumps(compat.report_fields(value))
         kind = self._kind(cls, plugin)
         if kind is Kind.MUTABLE:
             return self._watch_new(value, cls, plugin, depth)
