@@ -255,11 +255,13 @@ def test_a_worker_dies_before_it_can_be_sent_more_tests(project):
     assert outcomes == {f"test_a[{i}]": "failed" if i == 3 else "passed" for i in range(20)}
 
 
-def test_each_worker_of_dist_each_runs_all_tests(project):
-    lines = (f"def test_{i}(): {'faults.write_null()' if i % 2 else 'pass'}" for i in range(5))
+@pytest.mark.parametrize(("workers", "tests"), [(1, 5), (3, 4)])
+def test_each_worker_of_dist_each_runs_all_tests(project, workers, tests):
+    lines = (f"def test_{i}(): {'faults.write_null()' if i % 2 else 'pass'}" for i in range(tests))
     project.write("test_a.py", "\n".join(["import faults", *lines]))
-    outcomes = project.pytest("-p", "xdist", "-n1", "--dist=each").outcomes
-    assert outcomes == {f"test_{i}": "failed" if i % 2 else "passed" for i in range(5)}
+    outcomes = project.pytest("-p", "xdist", f"-n{workers}", "--dist=each").outcomes
+    expected = {f"test_{i}": "failed" if i % 2 else "passed" for i in range(tests)}
+    assert outcomes == {name: "+".join([outcome] * workers) for name, outcome in expected.items()}
 
 
 @pytest.mark.parametrize("start", ["", "import faults; faults.start_pool()"])

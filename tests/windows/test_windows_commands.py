@@ -115,3 +115,17 @@ def test_explain_env_and_diff(project):
     project.write("now.json", record)
     project.write("before.txt", "pytest==7.0.0\npluggy==1.0.0")
     assert "7.0.0" in call("diff", "before.txt", "now.json")
+
+
+def test_each_call_of_pytest_main_in_a_script_is_protected(project):
+    project.write("test_a.py", "def test_a(): pass")
+    project.write(
+        "test_b.py", "import faults\ndef test_b(): faults.write_null()\ndef test_c(): pass"
+    )
+    project.write(
+        "twice.py",
+        "import pytest\nfor x in 'ab': pytest.main(['--junitxml=junit.xml', f'test_{x}.py'])",
+    )
+    result = project.run([project.python, "twice.py"])
+    assert result.outcomes == {"test_b": "failed", "test_c": "passed"}
+    assert result.crash["test"] == "test_b.py::test_b"

@@ -181,15 +181,26 @@ def limit_restarts(controller: Any, *, allow: bool) -> None:
     controller._max_worker_restart = None if allow else controller._failed_nodes_count
 
 
-def admit_replacement(scheduler: Any, node: Any, ids: list[str]) -> None:
-    """Make up for what some schedulers forget when a worker takes a dead one's place."""
-    # Without this, `--dist each` forgets the queue of a replacement that dies too.
-    if hasattr(scheduler, "_removed2pending"):
-        scheduler.node2collection.setdefault(node, list(ids))
-    # A worker runs a test only once it knows the next. A replacement is given one scope,
-    # and waits for ever if that holds one test.
-    if getattr(scheduler, "assigned_work", {}).get(node) and hasattr(scheduler, "_reschedule"):
-        scheduler._reschedule(node)
+def admit_replacement(scheduler: Any, node: Any, ids: list[str], admit: Callable[[], None]) -> None:
+    """Call `admit`, and make up for what some schedulers forget about a replacement."""
+    if not hasattr(scheduler, "_removed2pending") or not scheduler.collection_is_completed:
+        admit()
+        # A worker runs a test only once it knows the next. A replacement is given one scope,
+        # and waits for ever if that holds one test.
+        if getattr(scheduler, "assigned_work", {}).get(node) and hasattr(scheduler, "_reschedule"):
+            scheduler._reschedule(node)
+        return
+    # `--dist each` would start a worker that is still collecting, forget the queue of a
+    # replacement that dies too, and run all tests again where none was left.
+    scheduler.node2collection[node] = list(ids)
+    collecting = [x for x in scheduler.node2pending if x not in scheduler.node2collection]
+    is_idle = all(dead.gateway.spec != node.gateway.spec for dead in scheduler._removed2pending)
+    scheduler._started += [*collecting, *[node] * is_idle]
+    admit()
+    for each in collecting:
+        scheduler._started.remove(each)
+    if is_idle:
+        node.shutdown()
 
 
 def unschedule(scheduler: Any, node: Any, nodeid: str) -> None:

@@ -128,14 +128,19 @@ class FileGuard:
             )
             self._on_backup(self.backups[path])
 
-    def settle(self) -> None:
-        """Put back what was lost, and say so."""
+    def settle(self, *, only_setup: bool = False) -> None:
+        """Put back what was lost, or only what repeated set-up has lost, and say so."""
         if os.getpid() != self._pid:
             return
         self._inside.busy = True
         try:
-            backups, self.backups = self.backups, {}
-            losses = [loss for backup in backups.values() if (loss := _repair(backup))]
+            due = [
+                path
+                for path, backup in self.backups.items()
+                # A file that is there again may not be complete yet.
+                if not only_setup or (backup.repeats_setup and not os.path.lexists(path))
+            ]
+            losses = [loss for path in due if (loss := _repair(self.backups.pop(path)))]
             if losses:
                 connection.ask("files_kept", losses=losses)
         finally:

@@ -57,6 +57,12 @@ class Handover:
         paths = (x for x in vars(config.option).values() if isinstance(x, (str, os.PathLike)))
         self._outputs = frozenset(os.path.normpath(config.invocation_params.dir / x) for x in paths)
 
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
+        # Or pytest-cov erases what other workers and the children of earlier tests wrote.
+        early_config.known_args_namespace.cov_append = True
+        yield
+
     # Taking over
 
     def take_over(self, session: pytest.Session, crash: dict[str, Any] | None) -> None:
@@ -301,6 +307,7 @@ class Handover:
 
     def end_tests(self) -> None:
         self._stage = "finishing"
+        self.guard.settle(only_setup=True)
         reasons = {name: reason for name, (reason, _) in self._incomplete.items()}
         connection.ask("handed_over", session=self._session, incomplete=reasons)
 

@@ -35,8 +35,6 @@ class Restart:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
-        # Or pytest-cov erases what the children of earlier tests wrote.
-        early_config.known_args_namespace.cov_append = True
         files = [file for crash in self._watch.crashes for file in crash["files"]]
         if self._order["salvage"] and any(file.endswith("conftest.py") for file in files):
             early_config.known_args_namespace.noconftest = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import suppress
+from functools import partial
 from subprocess import TimeoutExpired
 from typing import Any
 
@@ -57,9 +58,11 @@ class Workers:
         original(node, rep)
 
     def worker_collectionfinish(self, original: Any, node: Any, **fields: Any) -> None:
-        original(node, **fields)
+        admit = partial(original, node, **fields)
         if self._replacing:
-            compat.admit_replacement(self._controller.sched, node, fields["ids"])
+            compat.admit_replacement(self._controller.sched, node, fields["ids"], admit)
+        else:
+            admit()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_testnodedown(self, error: object) -> Generator[None, Any, None]:
