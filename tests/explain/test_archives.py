@@ -9,7 +9,6 @@ import random
 import sys
 import tarfile
 
-import lz4.frame
 import pytest
 from ci_fixtures import here  # noqa: F401
 from ci_logs import SEGFAULT, ask, call, coverage, crashes, log
@@ -32,7 +31,6 @@ PACKERS = {
     "bzip2 -1": lambda data: bz2.compress(data, 1),
     "xz": lambda data: lzma.compress(data, preset=0),
     "zstd": zstd.compress,
-    "lz4": lz4.frame.compress,
 }
 
 

@@ -1,4 +1,4 @@
-"""Decompress gzip, bzip2, xz, zstd and lz4 as streams."""
+"""Decompress gzip, bzip2, xz and zstd as streams."""
 
 import importlib
 import re
@@ -14,7 +14,6 @@ _FORMATS: dict[bytes, tuple[str, str, dict[str, object]]] = {
     rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": ("bz2", "BZ2Decompressor", {}),
     rb"\xfd7zXZ\x00|\x5d\x00\x00": ("lzma", "LZMADecompressor", {}),
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": (_ZSTD, "ZstdDecompressor", _ANY_WINDOW),
-    rb"\x04\x22\x4d\x18": ("lz4.frame", "LZ4FrameDecompressor", {}),
 }
 """By the bytes that a stream begins with."""
 _LONGEST_MAGIC = 10
