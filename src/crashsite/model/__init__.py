@@ -1,5 +1,6 @@
 """The records that flow through crashsite."""
 
+from crashsite.agent.nodeid import TestId
 from crashsite.model._crash import (
     Crash,
     Evidence,
@@ -85,6 +86,7 @@ __all__ = [
     "Subject",
     "Symptom",
     "Tally",
+    "TestId",
     "ThreadStack",
     "Trend",
     "Verdict",
