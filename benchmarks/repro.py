@@ -69,15 +69,15 @@ def memory(folder):
     """The searches' own loops. One real run's outcome is decoded anew in place of each run."""
     import pickle
 
-    from crashsite.experiments import Options, _bench
-    from crashsite.experiments.repro import repro
-    from crashsite.experiments.verify import verify
+    from crashsite.experiments.repro.search import repro
+    from crashsite.experiments.trials import runner
+    from crashsite.experiments.verify.check import verify
 
     os.chdir(folder)
     (folder / "test_a.py").write_text("\n".join(f"def test_{n}(): pass" for n in range(20)))
     command = [sys.executable, "-m", "pytest"]
-    saved = pickle.dumps(_bench.attempt(_bench.Trial(command), []))
-    _bench.attempt = lambda trial, options: pickle.loads(saved)
+    saved = pickle.dumps(runner.run_trial(runner.Trial(command), []))
+    runner.run_trial = lambda trial, options: pickle.loads(saved)
     for name, search in (
         ("verify", lambda options: verify(options, None, 10_000)),
         ("repro", lambda options: repro(options, 10_000, None, False)),
@@ -87,7 +87,7 @@ def memory(folder):
         def note(text, sizes=sizes):
             sizes[100:] = [psutil.Process().memory_info().rss / 1e6]
 
-        assert search(Options(command, progress=note)).runs == 10_000
+        assert search(runner.SearchOptions(command, progress=note)).runs == 10_000
         print(f"{name}: {sizes[99]:.1f} MB after 100 runs, {sizes[-1]:.1f} MB after 10,000")
 
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from crashsite.experiments._leftovers import Leftovers
+from crashsite.experiments.trials.leftovers import Leftovers
 
 PAIR = ["test_a.py::test_write", "test_a.py::test_read"]
 SUITE = """

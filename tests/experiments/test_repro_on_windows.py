@@ -2,11 +2,11 @@ from windows_project import IN_TURN, WindowsProject, start_wine
 
 PLANNED = """
 import os, sys
-from crashsite.experiments._bench import Plan, Trial, attempt
+from crashsite.experiments.trials.runner import Plan, Trial, run_trial
 
 tests = [f"test_a.py::test_{name}" for name in "cba"]
 plan = Plan(session=1, files=[os.path.abspath("test_a.py")], tests=tests, stop_at=[""])
-outcome = attempt(Trial([sys.executable, "-m", "pytest"], plan=plan), [])
+outcome = run_trial(Trial([sys.executable, "-m", "pytest"], plan=plan), [])
 (crash,) = outcome.crashes
 print(crash.kind, *outcome.sessions[1].started[crash.pid])
 """

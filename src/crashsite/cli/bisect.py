@@ -4,7 +4,14 @@ from typing import Any
 
 import click
 
-from crashsite.cli._searching import COUNT, SETTINGS, common_options, masked, rate_option, searching
+from crashsite.cli.search_options import (
+    COUNT,
+    SETTINGS,
+    common_options,
+    masked,
+    rate_option,
+    searching,
+)
 from crashsite.errors import UserError
 
 
@@ -47,14 +54,14 @@ def command(
       crashsite bisect --good v1.2 --bad HEAD --build make -- pytest tests/test_io.py
       crashsite bisect --package rapidfuzz --good 2.6.0 --bad 2.11.0 -- pytest
     """
-    from crashsite.experiments.bisection import Span, bisect
+    from crashsite.experiments.bisect.search import BisectRange, bisect
     from crashsite.render import experiments, printable, show, to_json
 
     if package and (repo or build):
         raise UserError("--repo and --build are for commits, and --package is for releases")
     if (index or find_links) and not package:
         raise UserError("--index and --find-links need --package")
-    span = Span(good, bad, repo, build, package, index, find_links)
+    span = BisectRange(good, bad, repo, build, package, index, find_links)
     with searching(common, "The same command goes on from here.") as options:
         result = masked(bisect(options, span, rate, runs, restart=restart))
     if as_json:

@@ -22,7 +22,7 @@ def command(a: str, b: str, as_json: bool, verbose: bool) -> None:
       pip freeze | crashsite diff good.json -
     """
     from crashsite import environment, render
-    from crashsite.cli._inputs import run_file, source
+    from crashsite.cli.inputs import run_file, source
     from crashsite.logs import read_environment
     from crashsite.redact import Redactor
 

@@ -19,7 +19,7 @@ def command(files: tuple[str, ...], as_json: bool, verbose: bool) -> None:
       gh run view 1234 --log | crashsite explain -
     """
     from crashsite import render
-    from crashsite.cli._inputs import run_files, source
+    from crashsite.cli.inputs import run_files, source
     from crashsite.config import load_knowledge
     from crashsite.diagnose import labelled
     from crashsite.logs import read_logs

@@ -40,9 +40,9 @@ def command(
     import gc
 
     from crashsite import render
-    from crashsite.cli._reporting import Request
+    from crashsite.cli.report_builder import ReportBuilder
 
-    request = Request(what, group, against, html, store)
+    request = ReportBuilder(what, group, against, html, store)
     gc.disable()  # A large store is many small records, all alive until the end.
     try:
         report = request.answer()

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli._searching import COUNT, SETTINGS, common_options, masked, searching
+from crashsite.cli.search_options import COUNT, SETTINGS, common_options, masked, searching
 
 
 @click.command("repro", context_settings=SETTINGS)
@@ -28,7 +28,7 @@ def command(
       crashsite repro -- pytest tests
       crashsite repro --runs 200 -j 4 -- python train.py
     """
-    from crashsite.experiments.repro import repro
+    from crashsite.experiments.repro.search import repro
     from crashsite.render import experiments, show, to_json
 
     with searching(common) as options:

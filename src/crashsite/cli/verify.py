@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from crashsite.cli._searching import COUNT, SETTINGS, common_options, masked, rate_option, searching
+from crashsite.cli.search_options import (
+    COUNT,
+    SETTINGS,
+    common_options,
+    masked,
+    rate_option,
+    searching,
+)
 
 
 @click.command("verify", context_settings=SETTINGS)
@@ -30,7 +37,7 @@ def command(
       crashsite verify --rate 20% -- pytest tests/test_linker.py
       crashsite verify --match 3fa4c1d09e --build make -- pytest tests
     """
-    from crashsite.experiments.verify import verify
+    from crashsite.experiments.verify.check import verify
     from crashsite.render import experiments, printable, show, to_json
 
     with searching(common) as options:

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 
 from crashsite.config import load_knowledge
 from crashsite.errors import UserError
-from crashsite.experiments._bench import Options
-from crashsite.experiments._outcome import Outcome
-from crashsite.experiments._target import Target, among
+from crashsite.experiments.trials.outcome import Outcome
+from crashsite.experiments.trials.runner import SearchOptions
+from crashsite.experiments.trials.target import Target, among
 from crashsite.model import Subject
 from crashsite.redact import Redactor
 from crashsite.store import Store, default_path, open_store
@@ -20,7 +20,7 @@ _MOST_SUBJECTS = 20
 
 
 @contextmanager
-def existing_store(options: Options) -> Iterator[Store | None]:
+def existing_store(options: SearchOptions) -> Iterator[Store | None]:
     if options.store or os.path.exists(default_path()):
         with open_store(options.store, load_knowledge()) as store:
             yield store
@@ -28,7 +28,7 @@ def existing_store(options: Options) -> Iterator[Store | None]:
         yield None
 
 
-def choose_target(options: Options) -> tuple[Target, Subject | None]:
+def choose_target(options: SearchOptions) -> tuple[Target, Subject | None]:
     what = (options.match or "group").strip().lower()
     if what in ("group", "family", "crash", "failure"):
         return Target(what), None
@@ -52,7 +52,7 @@ def choose_target(options: Options) -> tuple[Target, Subject | None]:
     return Target(ids=[what]), None  # As `explain` or `run --no-store` printed it.
 
 
-def meant(options: Options, outcome: Outcome | None) -> Subject | None:
+def guess_subject(options: SearchOptions, outcome: Outcome | None) -> Subject | None:
     """The store's commonest crash among those that this command could show.
 
     Before the first run, with no `outcome`, this is only a guess.
@@ -88,7 +88,7 @@ def meant(options: Options, outcome: Outcome | None) -> Subject | None:
         return store.subject(best, overview) if best and any(ranked[best]) else None
 
 
-def seen_under(options: Options) -> list[Subject]:
+def seen_under(options: SearchOptions) -> list[Subject]:
     """The commonest crashes in tests that the store has from this very command."""
     with existing_store(options) as store:
         if store is None:
@@ -106,22 +106,22 @@ def _function(test: str) -> str:
     return re.split(r"::|\.", test.partition("[")[0])[-1]
 
 
-def _job_name(options: Options) -> str:
+def _job_name(options: SearchOptions) -> str:
     return shlex.join(Redactor().command(options.command))[:200]
 
 
-def was_seen_under(options: Options, subject: Subject) -> bool:
+def was_seen_under(options: SearchOptions, subject: Subject) -> bool:
     return any(each.job.name == _job_name(options) for each in subject.occurrences)
 
 
-def recall_needs(options: Options, target: Target) -> None:
+def recall_needs(options: SearchOptions, target: Target) -> None:
     """For a crash that a search has just met, what an earlier `repro` found."""
     with suppress(UserError), existing_store(options) as store:
         if store:
             target.learn_needs(store.subject(target.examples[0].group))
 
 
-def save(options: Options, group: str | None, kind: str, result: object) -> None:
+def save(options: SearchOptions, group: str | None, kind: str, result: object) -> None:
     """For `show`, `report` and `verify`. The result is no less true if it cannot be kept."""
     with suppress(UserError), existing_store(options) as store:
         if store and group:

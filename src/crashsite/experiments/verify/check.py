@@ -5,13 +5,31 @@ from crashsite.analysis.likeness import same
 from crashsite.analysis.machines import obstacles
 from crashsite.analysis.shrink import runs_needed
 from crashsite.errors import UserError
-from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
-from crashsite.experiments._outcome import Outcome
-from crashsite.experiments._reach import CrashPath
-from crashsite.experiments._records import choose_target, meant, save, seen_under, was_seen_under
-from crashsite.experiments._selection import first_absent, left_out, other_failures, undone
-from crashsite.experiments._target import Target, Verdict, among, told
-from crashsite.experiments._tools import complaint, run_tool
+from crashsite.experiments.trials.outcome import Outcome
+from crashsite.experiments.trials.runner import (
+    OutOfBudget,
+    Plan,
+    SearchOptions,
+    Trial,
+    TrialRunner,
+    open_runner,
+)
+from crashsite.experiments.trials.stored import (
+    choose_target,
+    guess_subject,
+    save,
+    seen_under,
+    was_seen_under,
+)
+from crashsite.experiments.trials.target import Target, Verdict, among, describe
+from crashsite.experiments.trials.tools import error_line, run_tool
+from crashsite.experiments.verify.reach import (
+    CrashPath,
+    first_missing_test,
+    left_out,
+    other_failures,
+    unmet_condition,
+)
 from crashsite.model import Crash, Environment, Reproduction, Subject, Verification
 from crashsite.redact import MASK, Redactor
 
@@ -22,29 +40,29 @@ _VOID_RUNS = 3
 
 
 def verify(
-    options: Options, rate: float | None, runs: int | None, build: str | None = None
+    options: SearchOptions, rate: float | None, runs: int | None, build: str | None = None
 ) -> Verification:
     """`runs` is the budget or, where no rate is known, the number to make."""
-    check = _Check(options, rate)
+    check = FixCheck(options, rate)
     if build:
         options.progress("building")
         done = run_tool(build)
         options.progress("")
         if done.returncode:
-            reason = f"the build failed with status {done.returncode}: {complaint(done)}"
+            reason = f"the build failed with status {done.returncode}: {error_line(done)}"
             return Verification(rate=rate, reason=reason.strip(": "))
-    with open_bench(options, runs or _BUDGET) as bench:
+    with open_runner(options, runs or _BUDGET) as runner:
         try:
-            check.run(bench, runs)
-        except Spent:
+            check.run(runner, runs)
+        except OutOfBudget:
             check.spent = True
     result = check.conclude()
     save(options, result.group, "verify", result)
     return result
 
 
-class _Check:
-    def __init__(self, options: Options, rate: float | None) -> None:
+class FixCheck:
+    def __init__(self, options: SearchOptions, rate: float | None) -> None:
         self._options = options
         self._target, self._subject = choose_target(options)
         if options.match is None:
@@ -63,30 +81,30 @@ class _Check:
         """Why the traced runs so far did not get to the crash, while none has."""
         self.spent = False
 
-    def run(self, bench: Bench, runs: int | None) -> None:
+    def run(self, runner: TrialRunner, runs: int | None) -> None:
         result = self._result
         # The first run shows which tests there are, and so which recorded crash is meant.
-        guess = self._subject or meant(self._options, None)
-        (first,) = bench.run(self._trial(guess), 1)
+        guess = self._subject or guess_subject(self._options, None)
+        (first,) = runner.run(self._trial(guess), 1)
         if first.status is None:
             raise UserError(first.last_line)
         self._here = first.findings.environment or self._here
         self._recall(first)
         traced = bool(guess and self._subject and guess.id == self._subject.id)
-        self._count(bench, first, traced=traced)
+        self._count(runner, first, traced=traced)
         wanted = runs_needed(result.rate) if result.rate else runs or runs_needed(_UNKNOWN_RATE)
         # A crash that shows only sometimes may be in code that runs only sometimes.
         while result.fixed is None and (result.runs < wanted or self._is_unchecked()):
             if self._voids >= _VOID_RUNS + 3 * result.runs:
                 return
-            bench.progress(f"{result.runs} of {wanted} clean runs")
+            runner.progress(f"{result.runs} of {wanted} clean runs")
             # Tracing changes the timing, so it ends as soon as it has shown what it can.
             traced = self._failed or not self._reached
             trial = self._trial(self._subject if traced else None)
-            bench.budget += result.runs >= wanted
+            runner.budget += result.runs >= wanted
             most = 1 if traced and not result.runs else max(1, wanted - result.runs)
-            for outcome in bench.run(trial, most):
-                self._count(bench, outcome, traced=traced)
+            for outcome in runner.run(trial, most):
+                self._count(runner, outcome, traced=traced)
         if result.fixed is None and self._missed:
             self._void, self._voids, result.runs = self._missed, self._voids + result.runs, 0
         elif result.fixed is None:
@@ -107,7 +125,7 @@ class _Check:
         return Trial(self._options.command, plan=plan)
 
     def _recall(self, outcome: Outcome) -> None:
-        subject = self._subject = self._subject or meant(self._options, outcome)
+        subject = self._subject = self._subject or guess_subject(self._options, outcome)
         if subject is None:
             return
         result = self._result
@@ -125,7 +143,7 @@ class _Check:
             if result.rate:
                 result.notes.append(f"The rate is the low end of the 95% interval of {source}.")
 
-    def _count(self, bench: Bench, outcome: Outcome, *, traced: bool) -> None:
+    def _count(self, runner: TrialRunner, outcome: Outcome, *, traced: bool) -> None:
         result = self._result
         verdict = self._target.judge(outcome)
         if verdict.state != "crash" and outcome.crashes:
@@ -139,13 +157,13 @@ class _Check:
             # Tracing may be what took the time, so a run without it decides.
             self._follow(self._path, outcome, Verdict("clean"))
             self._voids, self._void = self._voids + 1, "it passes the time limit when it is traced"
-            bench.budget += 1
-            self._count(bench, bench.run(self._trial(None), 1)[0], traced=False)
+            runner.budget += 1
+            self._count(runner, runner.run(self._trial(None), 1)[0], traced=False)
             return
         if verdict.state in ("clean", "other"):
             checked = self._check_reach(outcome, verdict, traced=traced)
             if checked is None:
-                bench.budget += 1
+                runner.budget += 1
                 return
             verdict = checked
         if verdict.state == "crash":
@@ -179,7 +197,7 @@ class _Check:
         failed = verdict.state == "other"
         if not tests and not outcome.ran_pytest and outcome.status:
             failed, verdict = True, Verdict("other", verdict.why or f"status {outcome.status}")
-        if absent := first_absent(self._needed, outcome):
+        if absent := first_missing_test(self._needed, outcome):
             return Verdict("void", f"repro found that it needs {absent}, which never ran")
         if unchecked := self._unchecked_sibling(outcome):
             return Verdict("void", unchecked)
@@ -201,7 +219,7 @@ class _Check:
         if tests and not outcome.sessions and not self._same_command:
             return Verdict("void", f"{tests[0]} never ran")
         if not tests and outcome.sessions and not self._target.needs_known:
-            if gap := undone(subject.crash, outcome, same_command=self._same_command):
+            if gap := unmet_condition(subject.crash, outcome, same_command=self._same_command):
                 return Verdict("void", f"the crash was in no one test, so all must pass, but {gap}")
         elif not (outcome.sessions or self._same_command):
             self._result.notes.append("Nothing shows that this command runs the code that crashed.")
@@ -254,7 +272,7 @@ class _Check:
         if not (subject and tests and outcome.ran_pytest) or self._target.needs_known:
             return None
         if failed := other_failures(outcome, tests):
-            return f"another test failed ({told(failed[0])})"
+            return f"another test failed ({describe(failed[0])})"
         names = (each.job.name or "" for each in subject.occurrences)
         command = next((name for name in names if "pytest" in name), None)
         return left_out(command, outcome) if command and not self._same_command else None

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from crashsite.analysis.exact import fisher
 from crashsite.analysis.likeness import MEMORY_KINDS
 from crashsite.diagnose import BUILT_IN, blame
-from crashsite.experiments._bench import LOGS, Bench, Trial
-from crashsite.experiments._target import Target
+from crashsite.experiments.trials.runner import LOGS, Trial, TrialRunner
+from crashsite.experiments.trials.target import Target
 from crashsite.model import Amplifier, Crash, Environment, NativeFrame, Tally
 
 _SIGNIFICANT = 0.01
-_CAUGHT_EARLY = (*MEMORY_KINDS, "abort", "fatal-python-error")
+_ALLOCATOR_KINDS = (*MEMORY_KINDS, "abort", "fatal-python-error")
 """How a crash may look once a debug allocator has noticed it."""
 _VALGRIND = (
     "-q --trace-children=yes --undef-value-errors=no --leak-check=no --show-leak-kinds=none "
@@ -71,17 +71,22 @@ _SETTINGS = (
 
 
 def amplify(
-    bench: Bench, trial: Trial, target: Target, environment: Environment, usual: Tally, times: int
+    runner: TrialRunner,
+    trial: Trial,
+    target: Target,
+    environment: Environment,
+    usual: Tally,
+    times: int,
 ) -> Iterator[Amplifier]:
     """Each setting's count of crashes, beside the `usual` one."""
     gpu = any(crash.kind == "gpu-fault" for crash in target.examples)
     for setting in _SETTINGS:
         if setting.applies(environment) or (gpu and "CUDA" in setting.environ):
-            yield _measure(bench, trial, target, setting, usual, times)
+            yield _measure(runner, trial, target, setting, usual, times)
 
 
 def _measure(
-    bench: Bench, trial: Trial, target: Target, setting: _Setting, usual: Tally, times: int
+    runner: TrialRunner, trial: Trial, target: Target, setting: _Setting, usual: Tally, times: int
 ) -> Amplifier:
     environ = dict(trial.plan.environ)
     for name, _, value in (pair.partition("=") for pair in setting.environ.split()):
@@ -90,7 +95,7 @@ def _measure(
     flags: dict[str, Any] = {setting.plan: True} if setting.plan else {}
     wanted = replace(trial, plan=replace(trial.plan, environ=environ, **flags))
     found = Amplifier(name=setting.name, how=setting.how or setting.environ, crashed=0, runs=0)
-    for outcome in bench.repeat(wanted, times, lambda: found.raises_rate):
+    for outcome in runner.repeat(wanted, times, lambda: found.raises_rate):
         verdict = target.judge(outcome)
         moved = next((c for c in outcome.crashes if _could_be(c, target)), None)
         crash = verdict.crash or moved
@@ -103,24 +108,26 @@ def _measure(
         )
         # It is asked after each run, which gives chance more tries.
         found.raises_rate = chance < _SIGNIFICANT / (1 if found.runs == times else 3)
-        bench.progress(f"{setting.name}: {found.crashed} of {found.runs} runs crashed")
+        runner.progress(f"{setting.name}: {found.crashed} of {found.runs} runs crashed")
     return found
 
 
 def _could_be(crash: Crash, target: Target) -> bool:
-    return crash.kind in _CAUGHT_EARLY and any(c.kind in _CAUGHT_EARLY for c in target.examples)
+    return crash.kind in _ALLOCATOR_KINDS and any(
+        c.kind in _ALLOCATOR_KINDS for c in target.examples
+    )
 
 
-def under_valgrind(bench: Bench, trial: Trial, environment: Environment) -> Amplifier | None:
+def under_valgrind(runner: TrialRunner, trial: Trial, environment: Environment) -> Amplifier | None:
     valgrind = shutil.which("valgrind")
     if valgrind is None:
         return None
-    bench.progress("looking for the bad write under valgrind, which is slow")
+    runner.progress("looking for the bad write under valgrind, which is slow")
     # Python's own allocator hides its blocks, and a free-threaded build has no other.
     environ = {} if environment.free_threaded else {"PYTHONMALLOC": "malloc"}
     plan = replace(trial.plan, environ=trial.plan.environ | environ, stop_at=[""])
     command = [valgrind, *_VALGRIND.split(), *trial.command]
-    (outcome,) = bench.run(Trial(command, trial.folder, plan, ["--no-trace"]), 1)
+    (outcome,) = runner.run(Trial(command, trial.folder, plan, ["--no-trace"]), 1)
     how = " ".join([*map("=".join, environ.items()), "valgrind -q"])
     errors = sorted(_errors(outcome.logs), key=lambda error: _ERRORS.index(error[0]))
     found = Amplifier(name="valgrind", how=how, crashed=int(bool(errors)), runs=1)

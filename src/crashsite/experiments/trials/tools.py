@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from crashsite.experiments._bench import last_line
+from crashsite.experiments.trials.runner import last_line
 
-MARK = "CRASHSITE_SEARCH"
+SEARCH_VARIABLE = "CRASHSITE_SEARCH"
 """Set for each build, to the search's folder."""
 
 
@@ -30,7 +30,7 @@ def run_tool(
     )
 
 
-def complaint(done: subprocess.CompletedProcess[str]) -> str:
+def error_line(done: subprocess.CompletedProcess[str]) -> str:
     errors = re.findall(r"(?im)^(?!.*Ignored the following).*\berror\b ?:.*", done.stdout)
     return last_line(errors[0] if errors else done.stdout)
 
@@ -39,5 +39,5 @@ def end_builds(folder: Path) -> None:
     """A build outlives a search that is killed, and would write into the next one's tree."""
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and process.environ().get(MARK) == str(folder):
+            if process.pid != os.getpid() and process.environ().get(SEARCH_VARIABLE) == str(folder):
                 process.kill()

@@ -9,18 +9,26 @@ from pathlib import Path
 
 from crashsite.agent.trial import relocated
 from crashsite.errors import UserError
-from crashsite.experiments._bench import Plan, Trial
-from crashsite.experiments._git import REDIRECTS, GitError, check_out, git, git_folder, remove
-from crashsite.experiments._history import Broken, History
-from crashsite.experiments._leftovers import Listing
-from crashsite.experiments._python import Layer
-from crashsite.experiments._tools import complaint, run_tool
-from crashsite.experiments._untracked import is_build_folder, untracked
+from crashsite.experiments.bisect.candidates import BuildError, Candidates
+from crashsite.experiments.bisect.git import (
+    REPOSITORY_VARIABLES,
+    GitError,
+    check_out,
+    git,
+    git_folder,
+    is_build_folder,
+    remove,
+    untracked,
+)
+from crashsite.experiments.bisect.overlay import Overlay
+from crashsite.experiments.trials.leftovers import FolderListing
+from crashsite.experiments.trials.runner import Plan, Trial
+from crashsite.experiments.trials.tools import error_line, run_tool
 
 _INSTALLS = r"(?:pip[\d.]*|setup\.py|maturin|uv|poetry|flit)\b.* (?:install|develop|sync)\b"
 
 
-class Commits(History):
+class Commits(Candidates):
     def __init__(
         self, good: str, bad: str, repo: str | None, build: str | None, command: list[str]
     ) -> None:
@@ -34,11 +42,11 @@ class Commits(History):
         self._inside = Path.cwd().is_relative_to(self._root)
         self._list(self._resolve(good), self._resolve(bad), f"{good}..{bad}")
         self._current: tuple[int, Trial] | None = None
-        self._built: Listing | None = None
+        self._built: FolderListing | None = None
         """The tree as it was before the current commit's runs."""
         self._resumed = True
         """Until the first checkout, a tree can only be that of an earlier search."""
-        self._layer: Layer | None = None
+        self._overlay: Overlay | None = None
         self._extras = untracked(self._root, ignored_too=not build)
         self.scripts = [str(self._root / path) for path in self._extras]
         if not build and any(re.search(r"\.(?:so|pyd|dll|dylib)$", str(x)) for x in self._extras):
@@ -97,7 +105,7 @@ class Commits(History):
             self._remove_leftovers(tree)
             check_out(tree, self._source, self.names[node], self._root)
         except GitError as error:
-            raise Broken(f"the checkout failed: {error}") from None
+            raise BuildError(f"the checkout failed: {error}") from None
         for path in self._extras:
             if not os.path.lexists(tree / path):
                 with suppress(OSError):
@@ -117,17 +125,20 @@ class Commits(History):
             # `uv run` would install the build tree into the user's own environment.
             plan.environ["UV_NO_SYNC"] = "1"
         if self._build or re.search(_INSTALLS, " ".join(command)):
-            self._layer = self._layer or Layer(folder / "environment", command)
-            self._layer.apply(plan)
+            self._overlay = self._overlay or Overlay(folder / "environment", command)
+            self._overlay.apply(plan)
             if re.search(_INSTALLS, " ".join(command)):
-                plan.environ |= self._layer.installing
-                command = list(map(self._layer.guarded, command))
+                plan.environ |= self._overlay.installing
+                command = list(map(self._overlay.guarded, command))
         if self._build:
             self._run_build(self._moved(self._build, tree), here if self._inside else tree, plan)
-        if not self._inside and not (self._layer and self._layer.is_used()):
+        if not self._inside and not (self._overlay and self._overlay.is_used()):
             plan.paths = [str(path) for path in (tree / "src", tree) if path.is_dir()]
         command = [self._word(word, tree, here) for word in command]
-        self._current, self._built = (node, Trial(command, str(here), plan)), Listing(str(tree))
+        self._current, self._built = (
+            (node, Trial(command, str(here), plan)),
+            FolderListing(str(tree)),
+        )
         return self._current[1]
 
     def _remove_leftovers(self, tree: Path) -> None:
@@ -143,17 +154,19 @@ class Commits(History):
         self._resumed = False
 
     def _run_build(self, line: str, folder: Path, plan: Plan) -> None:
-        environ = {k: v for k, v in os.environ.items() if k not in REDIRECTS} | plan.environ
-        assert self._layer
+        environ = {
+            k: v for k, v in os.environ.items() if k not in REPOSITORY_VARIABLES
+        } | plan.environ
+        assert self._overlay
         try:
-            done = run_tool(self._layer.guarded(line), folder, environ | self._layer.installing)
+            done = run_tool(self._overlay.guarded(line), folder, environ | self._overlay.installing)
         except (OSError, subprocess.SubprocessError) as error:
-            raise Broken(f"the build could not start: {error}") from None
+            raise BuildError(f"the build could not start: {error}") from None
         if done.returncode:
-            said = complaint(done)
+            said = error_line(done)
             if done.returncode == 127:
                 said += " (it runs in a copy of the checkout; name your environment by a full path)"
-            raise Broken(f"the build failed with status {done.returncode}: {said}".strip(": "))
+            raise BuildError(f"the build failed with status {done.returncode}: {said}".strip(": "))
 
     def _moved_list(self, value: str, tree: Path) -> str:
         return os.pathsep.join(self._place(path, tree) for path in value.split(os.pathsep))

@@ -10,16 +10,16 @@ from packaging.version import InvalidVersion, Version
 
 from crashsite.analysis.boundary import chain
 from crashsite.errors import UserError
-from crashsite.experiments._bench import Plan, Trial
-from crashsite.experiments._git import remove
-from crashsite.experiments._history import Broken, History
-from crashsite.experiments._index import Pip
-from crashsite.experiments._python import python_of
-from crashsite.experiments._wheels import differences, requirements
+from crashsite.experiments.bisect.candidates import BuildError, Candidates
+from crashsite.experiments.bisect.git import remove
+from crashsite.experiments.bisect.index import Pip
+from crashsite.experiments.bisect.overlay import python_of
+from crashsite.experiments.bisect.wheels import differences, requirements
+from crashsite.experiments.trials.runner import Plan, Trial
 from crashsite.model import Difference
 
 
-class Releases(History):
+class Releases(Candidates):
     def __init__(
         self,
         good: str,
@@ -117,7 +117,7 @@ class Releases(History):
         try:
             for node in (good, bad):
                 self.prepare(node, folder)
-        except Broken:
+        except BuildError:
             return []
         return differences(folder / self.names[good], folder / self.names[bad], self._python)
 

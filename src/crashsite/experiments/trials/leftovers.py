@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from crashsite import home
 from crashsite.agent import trial
 from crashsite.errors import UserError
-from crashsite.experiments._outcome import Outcome
+from crashsite.experiments.trials.outcome import Outcome
 
 _TOOLS = re.compile(
     r"\.pyc$|[\\/](?:\.git|\.hg|\.crashsite|\.tox|\.nox|\.(?:pytest|mypy|ruff)_cache|node_modules"
@@ -30,7 +30,7 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
 _MOST_ENTRIES = 50_000
 
 
-class Listing:
+class FolderListing:
     """What a folder held at one time, short of environments and the caches of tools."""
 
     def __init__(self, root: str) -> None:
@@ -89,7 +89,7 @@ class Leftovers:
     def __init__(self, notes: list[str], folder: str) -> None:
         self._notes, self._place = notes, Path(folder, home.FOLDER, "set-aside")
         self._recover()
-        self._listing = Listing(folder)
+        self._listing = FolderListing(folder)
         self.created: set[str] = set()
         self.rewritten: set[str] = set()
         """Files from before the search that a run has written anew, as an earlier run may have."""
@@ -147,7 +147,7 @@ class Leftovers:
                     with suppress(OSError):
                         os.mkdir(folder, modes[folder])
                 self._put_back(holding, outcomes)
-        _tidy(holding)
+        _remove_empty(holding)
         return outcomes
 
     def _put_back(self, holding: Path, outcomes: list[Outcome]) -> None:
@@ -172,7 +172,7 @@ class Leftovers:
             with suppress(Timeout, OSError):
                 with FileLock(f"{holding}.lock", timeout=0):
                     self._put_back(holding, [])
-                _tidy(holding)
+                _remove_empty(holding)
 
 
 def shown_path(path: str) -> str:
@@ -202,7 +202,7 @@ def _restore(held: Path, path: str, how: str | None) -> None:
     shutil.move(held, path)
 
 
-def _tidy(holding: Path) -> None:
+def _remove_empty(holding: Path) -> None:
     with suppress(OSError):
         Path(f"{holding}.lock").unlink(missing_ok=True)
         holding.rmdir()

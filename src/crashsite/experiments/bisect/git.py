@@ -1,6 +1,7 @@
 """A build tree that borrows a repository's objects, and never writes to that repository."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -8,9 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crashsite.errors import UserError
-from crashsite.experiments._bench import last_line
+from crashsite.experiments.trials.runner import last_line
 
-REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+REPOSITORY_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_PREFIX",
+)
 """In a hook or an alias, these would point each git at the user's repository."""
 _SETTINGS = ["-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false", "-c", "gc.auto=0"]
 
@@ -24,7 +31,9 @@ def git(folder: Path, *words: str, check: bool = True) -> str:
     try:
         done = subprocess.run(
             ["git", "-C", folder, *_SETTINGS, *words],
-            env={name: value for name, value in environ.items() if name not in REDIRECTS},
+            env={
+                name: value for name, value in environ.items() if name not in REPOSITORY_VARIABLES
+            },
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -50,7 +59,7 @@ def check_out(tree: Path, source: Path, commit: str, checkout: Path | None) -> N
     """`source` is the git folder that has the objects, and `checkout` its working tree."""
     own = tree / ".git"
     if not (own / "objects/info/alternates").exists():
-        _borrow(tree, source)
+        _init_with_shared_objects(tree, source)
     for lock in own.glob("*.lock"):  # Left by a kill.
         lock.unlink()
     before = git(tree, "rev-parse", "-q", "--verify", "HEAD", check=False)
@@ -76,7 +85,7 @@ def check_out(tree: Path, source: Path, commit: str, checkout: Path | None) -> N
             git(tree, *update)  # It fetches the commit that the user's copy lacks.
 
 
-def _borrow(tree: Path, source: Path) -> None:
+def _init_with_shared_objects(tree: Path, source: Path) -> None:
     """A clone would lose commits that no branch has, and a worktree is noted in the source."""
 
     def ask(*words: str) -> str:
@@ -124,3 +133,39 @@ def remove(folder: Path) -> None:
                 return
 
     shutil.rmtree(folder, onerror=force)
+
+
+_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+_BUILDS = ("CMakeCache.txt", "build.ninja", "Makefile")
+_CACHES = r"/$|\.pyc$|(?:^|/)(?:\.crashsite|\.tox|\.nox|\.\w+_cache|__pycache__|node_modules)/"
+_MOST_FILES, _MOST_BYTES = 2000, 100 << 20
+
+
+def untracked(root: Path, *, ignored_too: bool) -> list[str]:
+    """Such as a new test. Ignored files are what an earlier build made, or data."""
+    others = "ls-files", "--others", "--exclude-standard"
+    paths = listed(root, *others)
+    for path in listed(root, *others, "--ignored", "--directory") if ignored_too else ():
+        is_folder = path.endswith("/") and not re.search(_CACHES, f"{path}x")
+        paths += _if_small(root, root / path) if is_folder else [path]
+    marks = [re.match(r"(.*/)(?:pyvenv\.cfg$|conda-meta/)", path) for path in paths]
+    environments = tuple({mark[1] for mark in marks if mark})
+    return [x for x in paths if not (re.search(_CACHES, x) or x.startswith(environments))]
+
+
+def is_build_folder(folder: Path) -> bool:
+    """It holds the checkout's own paths, so that building in it, or in a copy, writes there."""
+    return any(os.path.exists(folder / name) for name in _BUILDS)
+
+
+def _if_small(root: Path, folder: Path) -> list[str]:
+    found, size = [], 0
+    for parent, folders, files in os.walk(folder):
+        if is_build_folder(Path(parent)) or any(x in files + folders for x in _ENVIRONMENTS):
+            return []
+        for path in (Path(parent, name) for name in files):
+            found.append(path.relative_to(root).as_posix())
+            size += path.lstat().st_size
+            if len(found) > _MOST_FILES or size > _MOST_BYTES:
+                return []
+    return found

@@ -5,8 +5,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from crashsite.cli._inputs import run_file
-from crashsite.cli._report_sources import is_same_file, read, saved, stored, subjects, together
+from crashsite.cli.inputs import run_file
+from crashsite.cli.report_sources import is_same_file, read, saved, stored, subjects, together
 from crashsite.config import load_knowledge
 from crashsite.errors import UserError
 from crashsite.home import FINDINGS, FOLDER
@@ -19,7 +19,7 @@ _LAST_RUN = os.path.join(FOLDER, "run")
 _FILL = "crashsite run -- pytest, or: crashsite sweep github:OWNER/REPO"
 
 
-class Request:
+class ReportBuilder:
     def __init__(
         self,
         what: str | None,

@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from crashsite.experiments._bench import Trial
+from crashsite.experiments.trials.runner import Trial
 from crashsite.model import Difference
 
 
-class Broken(Exception):
+class BuildError(Exception):
     """This candidate cannot be built or installed. The text says why."""
 
 
-class History(ABC):
+class Candidates(ABC):
     names: list[str]
     """The good end, the candidates with parents first, and the bad end."""
     parents: list[list[int]]
@@ -24,7 +24,7 @@ class History(ABC):
 
     @abstractmethod
     def prepare(self, node: int, folder: Path) -> Trial:
-        """Make a candidate ready to run, writing only under `folder`. Raises Broken."""
+        """Make a candidate ready to run, writing only under `folder`. Raises BuildError."""
 
     @abstractmethod
     def ready(self) -> list[int]:

@@ -1,26 +1,49 @@
 """From a pytest run that crashed to the few tests, and the parameters, that make it crash."""
 
 from collections import Counter
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from crashsite.analysis.shrink import Shrinker, deciding_parameters
-from crashsite.experiments._bench import Bench, Trial
-from crashsite.experiments._outcome import Outcome, Session
-from crashsite.experiments._plain import Step, planned
-from crashsite.experiments._target import Target, Verdict
+from crashsite.experiments.trials.outcome import Outcome, SessionLog
+from crashsite.experiments.trials.runner import Trial, TrialRunner
+from crashsite.experiments.trials.target import Target, Verdict
 from crashsite.model import Tally
 
 _MOST_CASES = 200
 
 
+class Step(NamedTuple):
+    """A test, or the mere import of a test file."""
+
+    node: str
+    path: str
+    is_import: bool = False
+
+
+def planned(whole: Trial, session: SessionLog, steps: list[Step], stop_at: list[str]) -> Trial:
+    paths = {step.path for step in steps}
+    files = [path for path in session.files if path in paths]
+    plan = replace(
+        whole.plan,
+        session=session.number,
+        files=files + sorted(paths.difference(files)),
+        tests=[step.node for step in steps if not step.is_import],
+        stop_at=stop_at,
+    )
+    return replace(whole, plan=plan)
+
+
 class Reduction:
     def __init__(
-        self, bench: Bench, whole: Trial, target: Target, session: Session, hit: Verdict
+        self, runner: TrialRunner, whole: Trial, target: Target, session: SessionLog, hit: Verdict
     ) -> None:
-        self._bench, self._whole, self._target, self.session = bench, whole, target, session
+        self._runner, self._whole, self._target, self.session = runner, whole, target, session
         self._repeats = 1
         self._take(session, hit)
 
-    def _take(self, session: Session, hit: Verdict) -> None:
+    def _take(self, session: SessionLog, hit: Verdict) -> None:
         """The steps that led to a crash: each import, and then each test of its process."""
         pid = hit.crash.pid if hit.crash else None
         lists = session.started.values()
@@ -41,7 +64,7 @@ class Reduction:
 
     def _run(self, steps: list[Step], *, resume: bool = False) -> list[Outcome]:
         stop_at = [] if resume else self._target.stop_at
-        return self._bench.run(planned(self._whole, self.session, steps, stop_at))
+        return self._runner.run(planned(self._whole, self.session, steps, stop_at))
 
     def shrink(self, usual: Tally) -> None:
         """Leaves the shortest list that has crashed, also when the budget runs out."""
@@ -54,7 +77,7 @@ class Reduction:
         hits: dict[tuple[int, ...], str | None] = {}
 
         def run(items: list[int]) -> tuple[int, int]:
-            self._bench.progress(f"shrinking: {len(shrinker.best) + len(self.victim)} steps left")
+            self._runner.progress(f"shrinking: {len(shrinker.best) + len(self.victim)} steps left")
             steps, crashed = [before[item] for item in items] + self.victim, 0
             outcomes = self._run(steps)
             for outcome in outcomes:
@@ -89,7 +112,7 @@ class Reduction:
         # A successor has lost what the earlier tests did.
         alone = all(step.is_import for step in self.before)
         while pending:
-            self._bench.progress(f"trying other parameters: {len(pending)} cases left")
+            self._runner.progress(f"trying other parameters: {len(pending)} cases left")
             steps = [Step(case, self.session.collected[case]) for case in pending]
             reached = set()
             for outcome in self._run(self.before + steps, resume=alone):

@@ -10,7 +10,7 @@ from crashsite.agent import protocol, trial
 from crashsite.model import Crash, Findings
 
 
-class Launch(Struct):
+class Invocation(Struct):
     """How a pytest session was started."""
 
     program: list[str]
@@ -23,7 +23,7 @@ class Launch(Struct):
     environ: dict[str, str]
 
 
-class Result(NamedTuple):
+class PhaseResult(NamedTuple):
     node: str
     phase: str
     outcome: str
@@ -31,9 +31,9 @@ class Result(NamedTuple):
     said: str
 
 
-class Session(Struct):
+class SessionLog(Struct):
     number: int
-    launch: Launch | None = None
+    launch: Invocation | None = None
     files: dict[str, str] = {}
     """The node id of each test file that was imported, by its path, in order."""
     collected: dict[str, str] = {}
@@ -57,8 +57,8 @@ class Outcome(Struct):
     findings: Findings
     seconds: float
     last_line: str
-    sessions: dict[int, Session] = {}
-    results: list[Result] = []
+    sessions: dict[int, SessionLog] = {}
+    results: list[PhaseResult] = []
     """Each call, and each other phase that did not pass."""
     logs: list[str] = []
     secrets: list[str] = []
@@ -92,8 +92,8 @@ class Outcome(Struct):
         passed = {r.node for r in self.results} - failed
         return [c for c in self.findings.crashes if c.role != "child" or c.test not in passed]
 
-    def session_of(self, test: str | None, pid: int | None) -> Session | None:
-        def fit(session: Session) -> tuple[bool, bool, int]:
+    def session_of(self, test: str | None, pid: int | None) -> SessionLog | None:
+        def fit(session: SessionLog) -> tuple[bool, bool, int]:
             known = test in session.collected or test in session.files.values()
             return pid in session.started, known, session.number
 
@@ -105,10 +105,10 @@ class Outcome(Struct):
                 if number is None:
                     self._read_observation(kind, fields)
                     continue
-                session = self.sessions.setdefault(number, Session(number))
+                session = self.sessions.setdefault(number, SessionLog(number))
                 started = session.started.setdefault(int(path.stem), [])
                 if kind == trial.SESSION:
-                    session.launch = session.launch or msgspec.convert(fields[0], Launch)
+                    session.launch = session.launch or msgspec.convert(fields[0], Invocation)
                 elif kind == trial.FILE:
                     session.files[fields[1]] = fields[0]
                 elif kind == trial.COLLECTED:
@@ -120,7 +120,7 @@ class Outcome(Struct):
                     if fields[1]:
                         session.parameters[fields[0]] = fields[1]
                 else:
-                    self.results.append(Result(*fields))
+                    self.results.append(PhaseResult(*fields))
 
     def _read_observation(self, kind: int, fields: list[Any]) -> None:
         if kind == trial.TRACING:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from crashsite.cli._inputs import run_file, run_files, source
+from crashsite.cli.inputs import run_file, run_files, source
 from crashsite.diagnose import Knowledge, labelled
 from crashsite.errors import UserError
 from crashsite.model import Findings, Overview, Subject

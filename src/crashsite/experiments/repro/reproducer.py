@@ -4,13 +4,11 @@ import os
 import re
 import shlex
 import subprocess
-from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from crashsite.diagnose import runnable
-from crashsite.experiments._bench import Plan, Trial
-from crashsite.experiments._outcome import Session
+from crashsite.experiments.trials.outcome import SessionLog
+from crashsite.experiments.trials.reduction import Step
+from crashsite.experiments.trials.runner import Plan, Trial
 from crashsite.redact import Redactor
 
 _INCIDENTAL = r"_|PWD|OLDPWD|SHLVL|LC_CTYPE|(?:CRASHSITE|COV_CORE|TOX|PYTEST_VERSION|MAKE|MFLAGS).*"
@@ -20,28 +18,7 @@ _LONGEST = 30_000
 """Windows takes no longer command line."""
 
 
-class Step(NamedTuple):
-    """A test, or the mere import of a test file."""
-
-    node: str
-    path: str
-    is_import: bool = False
-
-
-def planned(whole: Trial, session: Session, steps: list[Step], stop_at: list[str]) -> Trial:
-    paths = {step.path for step in steps}
-    files = [path for path in session.files if path in paths]
-    plan = replace(
-        whole.plan,
-        session=session.number,
-        files=files + sorted(paths.difference(files)),
-        tests=[step.node for step in steps if not step.is_import],
-        stop_at=stop_at,
-    )
-    return replace(whole, plan=plan)
-
-
-def plain(command: list[str], session: Session, steps: list[Step]) -> Trial | None:
+def plain(command: list[str], session: SessionLog, steps: list[Step]) -> Trial | None:
     """The user's own words where they end in pytest's arguments, else what those led to."""
     launch = session.launch
     assert launch
@@ -88,7 +65,7 @@ def _shortest(path: str, folder: str) -> str:
     return path[len(folder) + 1 :].replace(os.sep, "/") if inside else path
 
 
-def spelled(trial: Trial) -> str:
+def shell_line(trial: Trial) -> str:
     """For sh, or on Windows for cmd."""
     elsewhere = not os.path.samefile(trial.folder, ".")
     redactor = Redactor({**os.environ, **trial.plan.environ})

@@ -13,22 +13,28 @@ from msgspec.structs import replace
 from crashsite.analysis.bisection import Course
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
-from crashsite.experiments._bench import Bench, Options, Spent, Trial, open_bench
-from crashsite.experiments._commits import Commits
-from crashsite.experiments._diary import Diary, Entry, open_diary
-from crashsite.experiments._history import Broken, History
-from crashsite.experiments._leftovers import Leftovers
-from crashsite.experiments._outcome import Outcome
-from crashsite.experiments._records import choose_target, recall_needs, save
-from crashsite.experiments._reduction import Reduction
-from crashsite.experiments._target import Target, Verdict, told
+from crashsite.experiments.bisect.candidates import BuildError, Candidates
+from crashsite.experiments.bisect.commits import Commits
+from crashsite.experiments.bisect.journal import Journal, JournalEntry, open_journal
+from crashsite.experiments.trials.leftovers import Leftovers
+from crashsite.experiments.trials.outcome import Outcome
+from crashsite.experiments.trials.reduction import Reduction
+from crashsite.experiments.trials.runner import (
+    OutOfBudget,
+    SearchOptions,
+    Trial,
+    TrialRunner,
+    open_runner,
+)
+from crashsite.experiments.trials.stored import choose_target, recall_needs, save
+from crashsite.experiments.trials.target import Target, Verdict, describe
 from crashsite.model import Bisection, Skip, Tally
 
 BUDGET = 1000
 _SCRIPTS = (".py", ".sh", ".bat", ".ps1")
 
 
-class Span(NamedTuple):
+class BisectRange(NamedTuple):
     """What is searched."""
 
     good: str
@@ -41,13 +47,18 @@ class Span(NamedTuple):
 
 
 def bisect(
-    options: Options, span: Span, rate: float | None, runs: int | None, *, restart: bool = False
+    options: SearchOptions,
+    span: BisectRange,
+    rate: float | None,
+    runs: int | None,
+    *,
+    restart: bool = False,
 ) -> Bisection:
     target, subject = choose_target(options)
     target.rebuilt = True
-    history: History
+    history: Candidates
     if span.package:
-        from crashsite.experiments._releases import Releases
+        from crashsite.experiments.bisect.releases import Releases
 
         sources = list(span.indexes), list(span.folders)
         history = Releases(span.good, span.bad, span.package, *sources, options.command)
@@ -59,30 +70,30 @@ def bisect(
     versions = [(path, os.path.getmtime(path)) for path in scripts if os.path.isfile(path)]
     how = options.command, options.match, options.timeout, options.cpu, versions
     with (
-        open_diary((history.names, span[2:], how), restart=restart) as diary,
-        open_bench(options, runs or BUDGET) as bench,
+        open_journal((history.names, span[2:], how), restart=restart) as journal,
+        open_runner(options, runs or BUDGET) as runner,
     ):
-        search = _Search(options, history, diary, bench, target, rate)
+        search = BisectSearch(options, history, journal, runner, target, rate)
         result = search.run()
-        diary.worth_keeping = search.spent
+        journal.keep = search.spent
     group = subject.id if subject else result.crash.group if result.crash else None
     if result.candidates:
         save(options, group, "bisect", result)
     return result
 
 
-class _Search:
+class BisectSearch:
     def __init__(
         self,
-        options: Options,
-        history: History,
-        diary: Diary,
-        bench: Bench,
+        options: SearchOptions,
+        history: Candidates,
+        journal: Journal,
+        runner: TrialRunner,
         target: Target,
         rate: float | None,
     ) -> None:
         self._options = options
-        self._history, self._diary, self._bench, self._target = history, diary, bench, target
+        self._history, self._journal, self._runner, self._target = history, journal, runner, target
         self._course = Course(history.parents, rate)
         self._result = Bisection(notes=history.notes)
         self._build_seconds = self._run_seconds = 0.0
@@ -94,17 +105,17 @@ class _Search:
 
     def run(self) -> Bisection:
         course, result = self._course, self._result
-        for entry in self._diary.read():
+        for entry in self._journal.read():
             self._take(entry)
         if result.runs:
             result.notes.append(f"It went on from the {result.runs} runs of an earlier search.")
         try:
-            while (node := course.next(self._costs(), self._bench.width)) is not None:
+            while (node := course.next(self._costs(), self._runner.width)) is not None:
                 self._visit(node)
-        except Spent:
+        except OutOfBudget:
             self.spent = True
             result.notes.append(
-                f"The budget of {self._bench.budget} runs is spent. The same command goes on "
+                f"The budget of {self._runner.budget} runs is spent. The same command goes on "
                 "from here."
             )
         if course.crashed.total() and self._target.examples:
@@ -121,7 +132,7 @@ class _Search:
             self._conclude()
         return result
 
-    def _take(self, entry: Entry) -> None:
+    def _take(self, entry: JournalEntry) -> None:
         self._target = entry.target or self._target
         self._result.runs += entry.state != "broken"
         self._course.record(entry.node, entry.state, entry.why, entry.form)
@@ -134,24 +145,24 @@ class _Search:
         return costs
 
     def _visit(self, node: int) -> None:
-        history, bench, result = self._history, self._bench, self._result
-        if bench.runs >= bench.budget:
-            raise Spent
+        history, runner, result = self._history, self._runner, self._result
+        if runner.runs >= runner.budget:
+            raise OutOfBudget
         left = len(self._course.search.plausible())
         state = f"{result.runs} runs, {left} candidate{'s' * (left != 1)} left"
         started, building = monotonic(), node not in history.ready()
-        bench.progress(f"{state}; {'preparing' if building else 'running'} {history.label(node)}")
+        runner.progress(f"{state}; {'preparing' if building else 'running'} {history.label(node)}")
         result.builds += building
         try:
-            trial = history.prepare(node, self._diary.folder)
-        except Broken as error:
-            self._note(Entry(node, "broken", str(error)))
+            trial = history.prepare(node, self._journal.folder)
+        except BuildError as error:
+            self._record(JournalEntry(node, "broken", str(error)))
             return
         if building:
             # The first build is the only one from scratch, and says little of the others.
             weight = 1 if result.builds <= 2 else 0.3
             self._build_seconds += weight * (monotonic() - started - self._build_seconds)
-            bench.progress(f"{state}; running {history.label(node)}")
+            runner.progress(f"{state}; running {history.label(node)}")
         trial.plan.stop_at = self._target.stop_at
         for outcome in self._run(node, trial):
             weight = 0.3 if self._run_seconds else 1
@@ -161,17 +172,17 @@ class _Search:
             if self._target.examples and not known.examples:
                 recall_needs(self._options, self._target)
             if verdict.state in ("clean", "other") and node != self._course.bad:
-                verdict = self._weigh_earlier_tests(outcome, verdict)
+                verdict = self._check_earlier_tests(outcome, verdict)
             learnt = self._target if self._target != known else None
-            self._note(Entry(node, verdict.state, verdict.why, verdict.form, learnt))
+            self._record(JournalEntry(node, verdict.state, verdict.why, verdict.form, learnt))
 
     def _run(self, node: int, trial: Trial) -> list[Outcome]:
         """Make runs. A crash counts only if it needs no file that another candidate has left."""
-        bench = self._bench
+        runner = self._runner
         if self._leftovers is None:
             # A build tree is reset for each commit, and the user's checkout is only read.
-            in_tree = Path(trial.folder).is_relative_to(self._diary.folder)
-            folder = self._diary.folder / "leftovers" if in_tree else trial.folder
+            in_tree = Path(trial.folder).is_relative_to(self._journal.folder)
+            folder = self._journal.folder / "leftovers" if in_tree else trial.folder
             self._leftovers = Leftovers(self._result.notes, str(folder))
         leftovers, stale = self._leftovers, set[str]()
 
@@ -184,26 +195,26 @@ class _Search:
             stale.update(path for path in unwritten - self._hidden if self._origins[path] != node)
             return outcomes
 
-        bench.around = around
-        outcomes = bench.run(trial)
-        stale = {path for path in stale if not Path(path).is_relative_to(self._diary.folder)}
+        runner.around = around
+        outcomes = runner.run(trial)
+        stale = {path for path in stale if not Path(path).is_relative_to(self._journal.folder)}
         if stale and any(outcome.crashes for outcome in outcomes):
             self._hidden |= stale
             self._result.runs += len(outcomes)
-            return bench.run(trial)
+            return runner.run(trial)
         return outcomes
 
-    def _weigh_earlier_tests(self, outcome: Outcome, verdict: Verdict) -> Verdict:
+    def _check_earlier_tests(self, outcome: Outcome, verdict: Verdict) -> Verdict:
         """A run without the crash says nothing if a test that the crash needs has failed in it."""
-        if self._target.doubts(outcome) and not self._shrunk:
-            self._shrunk, runs = True, self._bench.runs
+        if self._target.newly_failing(outcome) and not self._shrunk:
+            self._shrunk, runs = True, self._runner.runs
             try:
                 self._find_needs()
             finally:
-                self._result.runs += self._bench.runs - runs
+                self._result.runs += self._runner.runs - runs
             verdict = self._target.judge(outcome)
-        if verdict.state != "void" and (doubts := self._target.doubts(outcome)):
-            return Verdict("void", f"it may need a test that did not pass ({told(doubts[0])})")
+        if verdict.state != "void" and (failing := self._target.newly_failing(outcome)):
+            return Verdict("void", f"it may need a test that did not pass ({describe(failing[0])})")
         return verdict
 
     def _find_needs(self) -> None:
@@ -211,8 +222,8 @@ class _Search:
         course, target = self._course, self._target
         self._result.builds += 1
         try:
-            trial = self._history.prepare(course.bad, self._diary.folder)
-        except Broken:
+            trial = self._history.prepare(course.bad, self._journal.folder)
+        except BuildError:
             return
         trial.plan.stop_at = target.stop_at
         usual = Tally(course.crashed[course.bad], course.counted[course.bad])
@@ -224,24 +235,24 @@ class _Search:
             leftovers.learn(outcomes)
             return outcomes
 
-        self._bench.around = afresh
+        self._runner.around = afresh
         try:
-            for outcome in self._bench.repeat(trial, times, lambda: False):
+            for outcome in self._runner.repeat(trial, times, lambda: False):
                 if (hit := target.judge(outcome)).state != "crash":
                     usual.runs += 1
                     continue
                 session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
                 if session:
-                    reduction = Reduction(self._bench, trial, target, session, hit)
+                    reduction = Reduction(self._runner, trial, target, session, hit)
                     reduction.shrink(usual)
                     target.needs = [step.node for step in reduction.before]
                     target.needs_known = True
                 return
         finally:
-            self._bench.around = None
+            self._runner.around = None
 
-    def _note(self, entry: Entry) -> None:
-        self._diary.add(entry)
+    def _record(self, entry: JournalEntry) -> None:
+        self._journal.add(entry)
         self._take(entry)
 
     def _problem(self) -> str | None:
@@ -289,4 +300,4 @@ class _Search:
         if 0 in course.skipped:
             result.notes.append("The good end could not be tested, and was taken on trust.")
         if belief.settled:
-            result.differences = history.differences(parent, nodes[-1], self._diary.folder)
+            result.differences = history.differences(parent, nodes[-1], self._journal.folder)

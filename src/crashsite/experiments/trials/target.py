@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from crashsite.agent import trial
 from crashsite.analysis.likeness import related, same
-from crashsite.experiments._outcome import Outcome, Result
+from crashsite.experiments.trials.outcome import Outcome, PhaseResult
 from crashsite.model import Crash, Reproduction, Subject
 from crashsite.redact import Redactor, is_masked_test
 
@@ -94,7 +94,7 @@ class Target(Struct):
             ran = [r for r in failed if r.phase != "collection" or self.phase in (None, r.phase)]
             if ran:
                 self._seen_in(ran[0].node, ran[0].phase)
-                return Verdict("crash", told(ran[0]), test=ran[0].node)
+                return Verdict("crash", describe(ran[0]), test=ran[0].node)
             if not outcome.sessions and not self.tests:
                 return Verdict("crash", _status(outcome))
         return self._with_tests(outcome) if outcome.sessions else self._without_tests(outcome)
@@ -105,7 +105,7 @@ class Target(Struct):
             self.failed_before = [r.node for r in others if r.outcome in ("failed", "xfailed")]
             self.passed_before = [r.node for r in others if r.outcome == "passed"]
 
-    def doubts(self, outcome: Outcome) -> list[Result]:
+    def newly_failing(self, outcome: Outcome) -> list[PhaseResult]:
         """Tests that passed before the crash and do not now, while it may need any of them."""
         earlier = set() if self.needs_known else set(self.passed_before)
         files = {test.partition("::")[0] for test in earlier}
@@ -139,16 +139,16 @@ class Target(Struct):
             reasons = [r for r in own if r.outcome != "passed"]
             reasons += [r for r in results if r.outcome == "crashed" or r.phase == "collection"]
             name = self.tests[0] if self.tests else "the tests"
-            why = told(reasons[0]) if reasons else _status(outcome)
+            why = describe(reasons[0]) if reasons else _status(outcome)
             return Verdict("void", f"{name} never ran ({why})")
-        if lack := self._unprepared(outcome):
+        if lack := self._missing_prerequisite(outcome):
             return Verdict("void", lack)
         if not bad:
             return Verdict("clean")
         form = bad[0].said if bad[0].outcome == "crashed" else re.split("[ :]", bad[0].said)[0]
-        return Verdict("other", told(bad[0]), form)
+        return Verdict("other", describe(bad[0]), form)
 
-    def _unprepared(self, outcome: Outcome) -> str | None:
+    def _missing_prerequisite(self, outcome: Outcome) -> str | None:
         """What is collected must get its turn. A test that is gone may be the fix, or too new."""
         sessions = outcome.sessions.values()
         started = outcome.started
@@ -164,14 +164,14 @@ class Target(Struct):
             may_fail = need in self.failed_before
             spoilt = [r for r in own if _never_began(r) or not (may_fail or r.outcome == "passed")]
             if spoilt:
-                return f"it needs {need} to run first ({told(spoilt[0])})"
+                return f"it needs {need} to run first ({describe(spoilt[0])})"
             victims = (at for at, test in enumerate(started) if among(test, self.tests))
             need = next((test for test in collected if is_masked_test(test, [need])), need)
             if need in collected and need not in started[: max(victims, default=None)]:
                 return f"it needs {need} to run first"
         return None
 
-    def _reached(self, outcome: Outcome, own: list[Result]) -> bool:
+    def _reached(self, outcome: Outcome, own: list[PhaseResult]) -> bool:
         """Whether the run got as far as the crash would."""
         unimported = [r for r in own if r.phase == "collection"]
         if self.phase == "collection":
@@ -188,15 +188,16 @@ class Target(Struct):
         return any(r.phase in phases and not _never_began(r) for r in own)
 
 
-def _results(outcome: Outcome) -> list[Result]:
+def _results(outcome: Outcome) -> list[PhaseResult]:
     """Those of the run, after one for each of its crashes."""
     died = [
-        Result(c.test or "", c.phase or "call", "crashed", c.signature) for c in outcome.crashes
+        PhaseResult(c.test or "", c.phase or "call", "crashed", c.signature)
+        for c in outcome.crashes
     ]
     return died + outcome.results
 
 
-def _never_began(result: Result) -> bool:
+def _never_began(result: PhaseResult) -> bool:
     return result.outcome == "skipped" or result.said.startswith(_MISSING)
 
 
@@ -205,7 +206,7 @@ def among(node: str, tests: Collection[str]) -> bool:
     return is_masked_test(node, tests) or trial.among(node, tests)
 
 
-def told(result: Result) -> str:
+def describe(result: PhaseResult) -> str:
     return Redactor().text(": ".join(filter(None, [result.node, result.said])))
 
 

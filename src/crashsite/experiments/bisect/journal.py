@@ -12,13 +12,13 @@ from msgspec import Struct
 from platformdirs import user_cache_path
 
 from crashsite.errors import UserError
-from crashsite.experiments._git import remove
-from crashsite.experiments._target import Target
-from crashsite.experiments._tools import end_builds
+from crashsite.experiments.bisect.git import remove
+from crashsite.experiments.trials.target import Target
+from crashsite.experiments.trials.tools import end_builds
 from crashsite.redact import Redactor
 
 
-class Entry(Struct, omit_defaults=True):
+class JournalEntry(Struct, omit_defaults=True):
     node: int
     state: str
     """A verdict's, or `broken` where no run could be made."""
@@ -28,24 +28,24 @@ class Entry(Struct, omit_defaults=True):
     """Where this run taught something about it."""
 
 
-class Diary:
+class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self._path = folder, folder / "runs.jsonl"
-        self.worth_keeping = True
+        self.keep = True
 
-    def read(self) -> Iterator[Entry]:
+    def read(self) -> Iterator[JournalEntry]:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             for line in file:
                 with suppress(msgspec.DecodeError):  # Cut short by a kill.
-                    yield msgspec.json.decode(line, type=Entry)
+                    yield msgspec.json.decode(line, type=JournalEntry)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         with self._path.open("ab") as file:
             file.write(b"\n" + msgspec.json.encode(Redactor().record(entry)))
 
 
 @contextmanager
-def open_diary(identity: object, *, restart: bool) -> Iterator[Diary]:
+def open_journal(identity: object, *, restart: bool) -> Iterator[Journal]:
     """It lies outside the checkout, where pytest would find the checkout's own settings."""
     key = hashlib.sha256(ascii((os.getcwd(), identity)).encode()).hexdigest()[:16]
     cache = user_cache_path("crashsite", appauthor=False).resolve()
@@ -57,22 +57,22 @@ def open_diary(identity: object, *, restart: bool) -> Iterator[Diary]:
         raise UserError("the same search is already running") from None
     except OSError as error:
         raise UserError(f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME") from None
-    diary = Diary(folder)
+    journal = Journal(folder)
     try:
         if folder.exists():
             end_builds(folder)
         if restart:
             remove(folder)
         folder.mkdir(exist_ok=True)
-        yield diary
+        yield journal
     except UserError:
-        diary.worth_keeping = any(True for _ in diary.read())
+        journal.keep = any(True for _ in journal.read())
         raise
     except KeyboardInterrupt:
         end_builds(folder)
         raise
     finally:
-        if not diary.worth_keeping:
+        if not journal.keep:
             remove(folder)
         lock.release()
         with suppress(OSError):

@@ -5,13 +5,16 @@ by its hash, so it may have moved. A line that is gone was removed by the fix.
 """
 
 import ast
+import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from crashsite.agent.trial import file_name
 from crashsite.environment.source import frame_key, hash_file, hash_line, read_source
-from crashsite.experiments._outcome import Outcome, Trace
+from crashsite.experiments.trials.outcome import Outcome, PhaseResult, Trace
+from crashsite.experiments.trials.target import among, describe
 from crashsite.model import Crash, PythonFrame
 
 _INSTALLED = r"[\\/](?:lib(?:64)?[\\/]python[\d.]+t?|Lib|(?:site|dist)-packages|bin|Scripts)[\\/]"
@@ -66,7 +69,7 @@ class CrashPath:
         for at in range(first, len(traces)):
             frame, trace = self.frames[at], traces[at]
             assert trace
-            source = _Source(trace.path, frame.function)
+            source = _FunctionSource(trace.path, frame.function)
             inner = self.frames[at + 1] if at + 1 < len(traces) else None
             goes_on = bool(inner and traces[at + 1])
             known = self._hashes.get(frame_key(frame))
@@ -120,10 +123,10 @@ class CrashPath:
 
     def _is_gone(self, frame: PythonFrame) -> bool:
         """Whether the frame's file is still in its place, but without the line."""
-        source = _Source(frame.file, frame.function)
+        source = _FunctionSource(frame.file, frame.function)
         return bool(source.lines) and self._find(frame, source) is None
 
-    def _find(self, frame: PythonFrame, source: "_Source") -> int | None:
+    def _find(self, frame: PythonFrame, source: "_FunctionSource") -> int | None:
         """The number that the frame's line has now. Of several like it, the last."""
         known, numbers = self._hashes.get(frame_key(frame)), source.numbers()
         if known and known.file == hash_file(source.lines):
@@ -138,7 +141,7 @@ class CrashPath:
         return frame.line if frame.line in calls else max(calls, default=None)
 
 
-class _Source:
+class _FunctionSource:
     """The functions of one name in a file, as they are now."""
 
     def __init__(self, path: str, function: str) -> None:
@@ -222,3 +225,61 @@ def _span(block: list[ast.stmt]) -> range:
 def _named(frame: PythonFrame) -> str:
     file = file_name(frame.file)
     return file if frame.function == "<module>" else f"{frame.function} in {file}"
+
+
+def other_failures(outcome: Outcome, tests: list[str]) -> list[PhaseResult]:
+    """The failures in a run before it got to the last of these tests."""
+    started = outcome.started
+    last = max((at for at, test in enumerate(started) if among(test, tests)), default=0)
+    earlier = {test for test in started[:last] if not among(test, tests)}
+    return [r for r in outcome.results if r.outcome == "failed" and r.node in earlier]
+
+
+def unmet_condition(crash: Crash, outcome: Outcome, *, same_command: bool) -> str | None:
+    """What this run left undone that the run which crashed may have done."""
+    if unpassed := [r for r in outcome.results if r.outcome != "passed"]:
+        return f"one did not ({describe(unpassed[0])}). `repro` can find the tests that it needs"
+    if not outcome.started and (outcome.status or not same_command):
+        return "no test ran"
+    return left_out(crash.command or "", outcome, same_command=same_command)
+
+
+def left_out(command: str, outcome: Outcome, *, same_command: bool = False) -> str | None:
+    """Which tests a recorded command may have run, and this run has not."""
+    words = command.replace("'", " ").split()
+    names = [at for at, word in enumerate(words) if os.path.basename(word).startswith("pytest")]
+    arguments = words[names[0] + 1 :] if names else []
+    selects = any(word.startswith(("-k", "-m", "--deselect")) for word in arguments)
+    theirs = [word for word in arguments if os.path.exists(word.partition("::")[0])] or ["."]
+    for session in outcome.sessions.values():
+        if session.deselected and not (selects and same_command):
+            return f"{session.deselected[0]} was deselected"
+        if same_command or not (session.launch and session.launch.targets):
+            continue
+        ours = "|".join(re.escape(os.path.abspath(target)) for target in session.launch.targets)
+        for wanted in (path for each in theirs for path in _test_files(each)):
+            if not re.match(rf"(?:{ours})(?:$|[\\/\[]|::)", os.path.abspath(wanted)):
+                return f"the command that crashed ran all of {wanted}, and this one does not"
+    return None
+
+
+def _test_files(target: str) -> Iterator[str]:
+    """The files with pytest's usual names in a folder; else the target itself."""
+    found = False
+    for parent, folders, files in os.walk(target):
+        if "pyvenv.cfg" in files or "conda-meta" in folders:
+            folders.clear()
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "build")))
+        for name in sorted(files):
+            if re.fullmatch(r"test_.*\.py|.*_test\.py", name):
+                found = True
+                yield os.path.normpath(os.path.join(parent, name))
+    if not found:
+        yield target
+
+
+def first_missing_test(needed: list[str], outcome: Outcome) -> str | None:
+    """The first of these tests and test files that the run left out."""
+    seen = [result.node for result in outcome.results]
+    seen += [file for session in outcome.sessions.values() for file in session.files.values()]
+    return next((test for test in needed if not any(among(x, [test]) for x in seen)), None)

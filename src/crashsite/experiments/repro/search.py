@@ -13,14 +13,21 @@ from crashsite.analysis.shrink import runs_needed
 from crashsite.config import load_knowledge
 from crashsite.diagnose import advice_for
 from crashsite.errors import UserError
-from crashsite.experiments._amplifiers import amplify, under_valgrind
-from crashsite.experiments._bench import Bench, Options, Plan, Spent, Trial, open_bench
-from crashsite.experiments._leftovers import Leftovers, shown_path
-from crashsite.experiments._outcome import Outcome
-from crashsite.experiments._plain import plain, planned, spelled
-from crashsite.experiments._records import choose_target, save
-from crashsite.experiments._reduction import Reduction
-from crashsite.experiments._target import Verdict
+from crashsite.experiments.repro.amplifiers import amplify, under_valgrind
+from crashsite.experiments.repro.reproducer import plain, shell_line
+from crashsite.experiments.trials.leftovers import Leftovers, shown_path
+from crashsite.experiments.trials.outcome import Outcome
+from crashsite.experiments.trials.reduction import Reduction, planned
+from crashsite.experiments.trials.runner import (
+    OutOfBudget,
+    Plan,
+    SearchOptions,
+    Trial,
+    TrialRunner,
+    open_runner,
+)
+from crashsite.experiments.trials.stored import choose_target, save
+from crashsite.experiments.trials.target import Verdict
 from crashsite.model import Environment, Reproduction, Tally
 from crashsite.redact import Redactor
 from crashsite.store import remember_run
@@ -32,21 +39,21 @@ _FURTHER_RUNS = 500
 
 
 def repro(
-    options: Options, runs: int | None, budget: int | None, amplifiers: bool | None
+    options: SearchOptions, runs: int | None, budget: int | None, amplifiers: bool | None
 ) -> Reproduction:
     """`runs` measure the rate. `amplifiers`: None tries them where they may help."""
-    search = _Repro(options)
+    search = ReproSearch(options)
     result = search.result
-    with open_bench(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as bench:
-        bench.around = search.around
+    with open_runner(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as runner:
+        runner.around = search.around
         try:
-            search.measure(bench, runs)
-            search.reduce(bench)
+            search.measure(runner, runs)
+            search.reduce(runner)
             if amplifiers is not False:
-                search.amplify(bench, forced=bool(amplifiers))
-        except Spent:
-            result.notes.append(f"The budget of {bench.budget} runs is spent; --budget raises it.")
-        result.total_runs = bench.runs
+                search.amplify(runner, forced=bool(amplifiers))
+        except OutOfBudget:
+            result.notes.append(f"The budget of {runner.budget} runs is spent; --budget raises it.")
+        result.total_runs = runner.runs
     if search.first and result.crash:
         if not options.store:
             findings = replace(search.first[0].findings, crashes=[result.crash])
@@ -62,8 +69,8 @@ def _some(names: list[str]) -> str:
     return Redactor().text(", ".join(names[:5])) + more
 
 
-class _Repro:
-    def __init__(self, options: Options) -> None:
+class ReproSearch:
+    def __init__(self, options: SearchOptions) -> None:
         self._options = options
         self._target, subject = choose_target(options)
         self.group = subject.id if subject else None
@@ -87,7 +94,7 @@ class _Repro:
         left.learn(outcomes)
         return outcomes
 
-    def measure(self, bench: Bench, runs: int | None) -> None:
+    def measure(self, runner: TrialRunner, runs: int | None) -> None:
         usual, result = self._usual, self.result
         others, void = Counter[str](), 0
         examples: dict[tuple[str, str], str] = {}
@@ -96,8 +103,8 @@ class _Repro:
             certain = usual.crashed == usual.runs >= _CERTAIN
             return runs is None and (certain or usual.crashed >= _ENOUGH_CRASHES)
 
-        with suppress(Spent):
-            for outcome in bench.repeat(self._whole(), runs or _MOST_RUNS, enough):
+        with suppress(OutOfBudget):
+            for outcome in runner.repeat(self._whole(), runs or _MOST_RUNS, enough):
                 verdict = self._target.judge(outcome)
                 if verdict.state == "void" and self.group and (crashes := outcome.crashes):
                     # The command does crash, though not with the crash that --match names.
@@ -116,7 +123,7 @@ class _Repro:
                     kind = "counted for nothing" if verdict.state == "void" else "failed otherwise"
                     what = examples.setdefault((kind, verdict.form), f"{kind}: {verdict.why}")
                     others[what] += 1
-                bench.progress(f"measuring: {usual.crashed} of {usual.runs} runs crashed")
+                runner.progress(f"measuring: {usual.crashed} of {usual.runs} runs crashed")
         if not usual.runs:
             raise UserError(f"the command shows nothing: {verdict.why}")
         measured = rate(usual.crashed, usual.runs)
@@ -129,20 +136,20 @@ class _Repro:
         self._trial.plan = Plan(stop_at=self._target.stop_at)
         return self._trial
 
-    def reduce(self, bench: Bench) -> None:
+    def reduce(self, runner: TrialRunner) -> None:
         if self.first is None:
             return
         result, command, whole = self.result, self._options.command, self._trial
-        result.reproducer = spelled(whole)
+        result.reproducer = shell_line(whole)
         # A program that is not shrunk has nothing left to show once its first run has crashed.
         shown = self._crashed_at_once and not self.first[0].ran_pytest
-        independent = shown or self._start_afresh(bench)
+        independent = shown or self._hide_leftovers(runner)
         outcome, hit = self.first
         session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
         if session is None or not (session.files or session.collected):
             result.tests = [hit.test] if hit.test else []
             return
-        reduction = Reduction(bench, whole, self._target, session, hit)
+        reduction = Reduction(runner, whole, self._target, session, hit)
         result.minimal = False
         try:
             reduction.shrink(self._usual)
@@ -161,8 +168,8 @@ class _Repro:
             # What made the files is no longer in the list, so the list says too little.
             result.minimal = False
             self._trial = planned(whole, session, steps, self._target.stop_at)
-        elif short and self._confirm(bench, short):
-            result.reproducer, self._trial = spelled(short), short
+        elif short and self._confirm(runner, short):
+            result.reproducer, self._trial = shell_line(short), short
         else:
             self._trial = planned(whole, session, steps, self._target.stop_at)
             result.notes.append(
@@ -176,14 +183,14 @@ class _Repro:
             )
         result.parameters = reduction.parameters()
 
-    def _start_afresh(self, bench: Bench) -> bool:
+    def _hide_leftovers(self, runner: TrialRunner) -> bool:
         """Have each run begin without the files of earlier ones, if it crashes without them."""
         left = self._leftovers
         self._hides_created = self._hides_rewritten = True
-        if left.rewritten and self._crashes_afresh(bench):
+        if left.rewritten and self._crashes_without_leftovers(runner):
             return True
         self._hides_rewritten = False  # They may be input as well.
-        if self._crashed_at_once or not left.created or self._crashes_afresh(bench):
+        if self._crashed_at_once or not left.created or self._crashes_without_leftovers(runner):
             return True
         self._hides_created = False
         files = [path for path in left.created if not os.path.isdir(path)] or left.created
@@ -193,26 +200,26 @@ class _Repro:
         )
         return False
 
-    def _crashes_afresh(self, bench: Bench) -> bool:
-        bench.progress("running without the files that earlier runs have left")
+    def _crashes_without_leftovers(self, runner: TrialRunner) -> bool:
+        runner.progress("running without the files that earlier runs have left")
         usual = self._usual
         times = runs_needed(usual.crashed / (usual.runs + 1), 0.01)
         while times > 0:
-            for outcome in bench.run(self._trial, times):
+            for outcome in runner.run(self._trial, times):
                 times -= 1
                 if (verdict := self._target.judge(outcome)).state == "crash":
                     self.first = outcome, verdict
                     return True
         return False
 
-    def _confirm(self, bench: Bench, trial: Trial) -> bool:
+    def _confirm(self, runner: TrialRunner, trial: Trial) -> bool:
         trial.plan.stop_at = self._target.stop_at
         tally = Tally()
         times = max(10, runs_needed(self._usual.crashed / (self._usual.runs + 1), 0.01))
-        for outcome in bench.repeat(trial, times, lambda: tally.crashed >= _CERTAIN - 1):
+        for outcome in runner.repeat(trial, times, lambda: tally.crashed >= _CERTAIN - 1):
             tally.runs += 1
             tally.crashed += self._target.judge(outcome).state == "crash"
-            bench.progress(f"confirming: {tally.crashed} of {tally.runs} runs crashed")
+            runner.progress(f"confirming: {tally.crashed} of {tally.runs} runs crashed")
         if tally.crashed:
             self.result.confirmed = tally
             # Fewer tests may crash at another rate, and no amplifier gets the credit for that.
@@ -224,17 +231,17 @@ class _Repro:
                 )
         return bool(tally.crashed)
 
-    def amplify(self, bench: Bench, *, forced: bool) -> None:
+    def amplify(self, runner: TrialRunner, *, forced: bool) -> None:
         result, usual = self.result, self._usual
         kind = result.crash.kind if result.crash else None
         rare = kind is not None and (result.rate or 0) < _RARE
         if not (forced or rare or kind == "heap-corruption"):
             return
         times = _CERTAIN if usual.crashed == usual.runs else min(20, max(10, usual.runs))
-        for found in amplify(bench, self._trial, self._target, self._environment, usual, times):
+        for found in amplify(runner, self._trial, self._target, self._environment, usual, times):
             result.amplifiers.append(found)
         heap = any(a.raises_rate and "debug" in a.name for a in result.amplifiers)
         suspect = kind == "heap-corruption" or heap or (forced and kind in (None, *MEMORY_KINDS))
         if suspect and not self._options.cpu:
-            checked = under_valgrind(bench, self._trial, self._environment)
+            checked = under_valgrind(runner, self._trial, self._environment)
             result.amplifiers += [checked] if checked else []

@@ -18,18 +18,18 @@ from msgspec.structs import replace
 from crashsite.agent import protocol, trial
 from crashsite.errors import UserError
 from crashsite.executors import executor
-from crashsite.experiments._outcome import Outcome
+from crashsite.experiments.trials.outcome import Outcome
 from crashsite.model import Findings
 from crashsite.redact import Redactor, remember
 
 LOGS = "{crashsite-logs}"
 """In a command, stands for a folder. Its `*.log` files come back in the outcome."""
-_ON_A_CLUSTER = 4
+_CLUSTER_JOBS = 4
 _LONGEST_LOG = 1 << 22
-_live: set[subprocess.Popen[bytes]] = set()
+_running: set[subprocess.Popen[bytes]] = set()
 
 
-class Options(NamedTuple):
+class SearchOptions(NamedTuple):
     """What all three commands take."""
 
     command: list[str]
@@ -74,12 +74,12 @@ class Trial(Struct):
     """For `crashsite run`, in place of the user's."""
 
 
-class Spent(Exception):
+class OutOfBudget(Exception):
     """The budget allows no more runs."""
 
 
-class Bench:
-    def __init__(self, options: Options, pool: Executor, width: int, budget: int) -> None:
+class TrialRunner:
+    def __init__(self, options: SearchOptions, pool: Executor, width: int, budget: int) -> None:
         self.width, self.budget, self.runs = width, budget, 0
         self.progress, self._pool = options.progress, pool
         self.around: Callable[[Callable[[], list[Outcome]]], list[Outcome]] | None = None
@@ -91,12 +91,12 @@ class Bench:
         """As many runs at once as the user allows, and no more than `most`."""
         count = min(self.width, most or self.width, self.budget - self.runs)
         if count <= 0:
-            raise Spent
+            raise OutOfBudget
         options = self._options if wanted.options is None else wanted.options
         wanted = replace(wanted, plan=replace(wanted.plan, follow_writes=bool(self.around)))
 
         def batch() -> list[Outcome]:
-            futures = [self._pool.submit(attempt, wanted, options) for _ in range(count)]
+            futures = [self._pool.submit(run_trial, wanted, options) for _ in range(count)]
             try:
                 return [future.result() for future in futures]
             except KeyboardInterrupt:
@@ -117,22 +117,22 @@ class Bench:
 
 
 @contextmanager
-def open_bench(options: Options, budget: int) -> Iterator[Bench]:
-    width = options.jobs or (_ON_A_CLUSTER if options.scheduler else 1)
+def open_runner(options: SearchOptions, budget: int) -> Iterator[TrialRunner]:
+    width = options.jobs or (_CLUSTER_JOBS if options.scheduler else 1)
     try:
         with executor(width, options.scheduler) as pool:
-            yield Bench(options, pool, width, budget)
+            yield TrialRunner(options, pool, width, budget)
     finally:
         _end_runs()
         options.progress("")
 
 
 def _end_runs() -> None:
-    for process in list(_live):
+    for process in list(_running):
         process.kill()  # Its watchdog ends the tests.
 
 
-def attempt(wanted: Trial, options: list[str]) -> Outcome:
+def run_trial(wanted: Trial, options: list[str]) -> Outcome:
     if not os.path.isdir(wanted.folder):
         return Outcome(Findings(), 0, f"there is no folder {wanted.folder}")
     with tempfile.TemporaryDirectory(prefix="crashsite-trial", ignore_cleanup_errors=True) as name:
@@ -152,9 +152,9 @@ def attempt(wanted: Trial, options: list[str]) -> Outcome:
                 stdout=output,
                 stderr=output,
             )
-            _live.add(process)
+            _running.add(process)
             status = process.wait()
-            _live.remove(process)
+            _running.remove(process)
             remember(secrets := _secrets(folder))
             output.seek(max(0, output.seek(0, os.SEEK_END) - (1 << 16)))
             said = last_line(output.read().decode(errors="replace"))

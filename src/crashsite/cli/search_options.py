@@ -13,7 +13,7 @@ from crashsite.cli.groups import store_option
 from crashsite.errors import UserError
 
 if TYPE_CHECKING:
-    from crashsite.experiments import Options
+    from crashsite.experiments.trials.runner import SearchOptions
 
 F = TypeVar("F", bound=Callable[..., None])
 T = TypeVar("T")
@@ -71,11 +71,11 @@ def common_options(function: F) -> F:
 
 
 @contextmanager
-def searching(common: dict[str, Any], interrupted: str = "") -> Iterator["Options"]:
-    from crashsite.experiments import Options
+def searching(common: dict[str, Any], interrupted: str = "") -> Iterator["SearchOptions"]:
+    from crashsite.experiments.trials.runner import SearchOptions
 
     try:
-        yield Options(list(common.pop("words")), progress=_progress, **common)
+        yield SearchOptions(list(common.pop("words")), progress=_progress, **common)
     except UserError as error:
         raise UserError(masked(str(error))) from None
     except KeyboardInterrupt:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from crashsite.environment.active import record_active
 from crashsite.errors import UserError
-from crashsite.experiments._bench import Plan
-from crashsite.experiments._tools import MARK, complaint, run_tool
+from crashsite.experiments.trials.runner import Plan
+from crashsite.experiments.trials.tools import SEARCH_VARIABLE, error_line, run_tool
 from crashsite.model import Environment
 
 _PROGRAMS = r"(?i)(python[\d.]*[tw]?|py\.?test)(?:\.exe)?"
@@ -33,14 +33,14 @@ def _sites(python: str) -> list[str]:
     return re.findall(r"(?m)^>(.*)", run_tool([python, "-c", _SITES]).stdout)
 
 
-class Layer:
+class Overlay:
     """A virtual environment that sees the user's packages. `pip install .` lands in it."""
 
     def __init__(self, folder: Path, command: list[str]) -> None:
         self._theirs = theirs = python_of(command).executable or "python"
         made = run_tool([theirs, "-m", "venv", "--without-pip", str(folder)])
         if made.returncode:
-            raise UserError(f"cannot make an environment for the build: {complaint(made)}")
+            raise UserError(f"cannot make an environment for the build: {error_line(made)}")
         self._scripts = folder / ("Scripts" if os.name == "nt" else "bin")
         self._python = str(self._scripts / "python")
         self._site = Path(next(x for x in _sites(self._python) if x.endswith("site-packages")))
@@ -51,7 +51,7 @@ class Layer:
             "PIP_PYTHON": str(folder),
             "UV_PYTHON": str(folder),
             "UV_PROJECT_ENVIRONMENT": str(folder),
-            MARK: str(folder.parent),
+            SEARCH_VARIABLE: str(folder.parent),
         }
 
     def apply(self, plan: Plan) -> None:

@@ -1,0 +1,1 @@
+"""`crashsite bisect`: find the commit or release at which a crash begins."""

@@ -1,0 +1,1 @@
+"""`crashsite repro`: measure a crash, and find the fewest tests that cause it."""

@@ -1,0 +1,1 @@
+"""What every search needs: plan a run of the command, make it, and judge what it showed."""

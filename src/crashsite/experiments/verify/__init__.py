@@ -1,0 +1,1 @@
+"""`crashsite verify`: check that a crash is fixed."""
