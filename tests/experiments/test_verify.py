@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
-from crashsite.analysis.likeness import same
 from crashsite.analysis.machines import obstacles
 from crashsite.diagnose import diagnose
+from crashsite.diagnose.same_bug import same
 from crashsite.model import (
     Environment,
     Evidence,

@@ -5,8 +5,8 @@ from ci_logs import SEGFAULT, ask, call, log
 from report_history import RACE, RARE, REGRESSION, crash
 
 from crashsite.diagnose import BUILT_IN, diagnose
+from crashsite.diagnose.same_bug import Candidate, compared
 from crashsite.model import Case, Environment, Evidence, Instruction
-from crashsite.render.duplicates import Other, compared
 from crashsite.render.markdown import draft
 
 SPLIT = "geometry::Mesh::split_edge"
@@ -41,7 +41,7 @@ BARE = diagnose(Evidence(signal="SIGSEGV"))
 )
 def test_the_verdict_is_the_same_from_both_sides(a, b, verdict, why):
     for this, other in ((a, b), (b, a)):
-        (found,) = compared(this, None, [Other("x", other, None)], BUILT_IN)
+        (found,) = compared(this, None, [Candidate("x", other, None)], BUILT_IN)
         assert found.verdict == verdict
         assert why in found.reason
 

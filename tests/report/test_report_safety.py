@@ -15,10 +15,10 @@ from report_history import REGRESSION, commit, crash, reading
 from report_readers import commands, links, texts, tokens
 
 from crashsite.diagnose import BUILT_IN, diagnose
+from crashsite.diagnose.same_bug import Candidate, compared
 from crashsite.model import Case, Environment, Evidence, Findings
 from crashsite.redact import Redactor
 from crashsite.render import github
-from crashsite.render.duplicates import Other, compared
 from crashsite.render.markdown import draft, job_summary
 from crashsite.store import open_store
 
@@ -117,7 +117,7 @@ def is_inert(markdown):
 def test_markdown(text):
     found, place = hostile(text), Environment(cpu=text, packages={text: text}, build={text: text})
     found.advice += [text]
-    duplicates = compared(found, place, [Other(text, found, place)], BUILT_IN)
+    duplicates = compared(found, place, [Candidate(text, found, place)], BUILT_IN)
     crashes = [found, found, hostile(text + "x")]
     case = Case(crash=found, crashes=crashes, environment=place, notes=[text], command=[text])
     markdown = draft(structs.replace(case, duplicates=duplicates)).markdown

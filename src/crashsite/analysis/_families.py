@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from crashsite.analysis.history import History, Hit
+from crashsite.diagnose.same_bug import MEMORY_KINDS, family_keys
+from crashsite.model import TestId
 
 Link = tuple[list[str], str]
 """Groups, and the reason that they are related."""
 
-_MEMORY = ("segfault", "bus-error", "heap-corruption")
-_NOT_A_FAULT = ("exception", "timeout", "killed", "abnormal-exit")
 _TELLING = ("os", "python", "gpu", "cuda", "matrix", "driver")
 
 
@@ -19,14 +19,10 @@ def links(history: History, groups: dict[str, list[Hit]]) -> Iterator[Link]:
         first = hits[0]
         # Only what is typical of a group counts: by its odd cases, it would touch all others.
         place = _typical(hit.python_key for hit in hits)
-        if first.kind in _NOT_A_FAULT:
-            continue
-        if place:
-            shared[f"they crash under {place.partition(': ')[2]}"].append(group)
-        if first.strength == "strong":
-            shared[f"they crash in {first.signature.partition(': ')[2]}"].append(group)
-        if test := _typical(hit.test and hit.test.partition("[")[0] for hit in hits):
-            shared[f"they crash in the test {test}"].append(group)
+        test = _typical(TestId(hit.test).function for hit in hits)
+        native = first.signature if first.strength == "strong" else None
+        for reason in family_keys(first.kind, native, place, test):
+            shared[reason].append(group)
     yield from ((members, reason) for reason, members in shared.items() if len(members) > 1)
     yield from _heap_damage(history, groups)
 
@@ -43,7 +39,7 @@ def _heap_damage(history: History, groups: dict[str, list[Hit]]) -> Iterator[Lin
         return
     systems: defaultdict[frozenset[str], dict[str, set[tuple[str, str]]]] = defaultdict(dict)
     for group, hits in groups.items():
-        if hits[0].kind in _MEMORY:
+        if hits[0].kind in MEMORY_KINDS:
             jobs = {int(history.setup[hit.job]): hit.job for hit in hits}.values()
             each = [history.traits(job) for job in jobs]
             system = frozenset(value for traits in each for name, value in traits if name == "os")

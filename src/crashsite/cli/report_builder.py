@@ -8,11 +8,12 @@ from pathlib import Path
 from crashsite.cli.inputs import run_file
 from crashsite.cli.report_sources import is_same_file, read, saved, stored, subjects, together
 from crashsite.config import load_knowledge
+from crashsite.diagnose import as_id
+from crashsite.diagnose.same_bug import compared, has_id
 from crashsite.errors import UserError
 from crashsite.home import FINDINGS, FOLDER
 from crashsite.model import Case, Findings, Job, Reading, Report, Subject
 from crashsite.render import PARTLY_READ, by_harm, markdown, no_crash
-from crashsite.render.duplicates import compared
 from crashsite.store import default_path, open_store
 
 _LAST_RUN = os.path.join(FOLDER, "run")
@@ -70,8 +71,8 @@ class ReportBuilder:
         found = together(runs)
         groups = by_harm(found.crashes)
         if self._group:
-            start = self._group.lower()
-            renamed = [g for g in groups if any(x.startswith(start) for x in g[0].aliases)]
+            start = as_id(self._group)
+            renamed = [g for g in groups if has_id(g[0], [start])]
             groups = [each for each in groups if each[0].group.startswith(start)] or renamed[:1]
             if len(groups) != 1:
                 raise UserError(f"{self._file} has {len(groups)} groups that begin {self._group!r}")

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from crashsite.cli.inputs import run_file, run_files, source
 from crashsite.diagnose import Knowledge, labelled
+from crashsite.diagnose.same_bug import Candidate
 from crashsite.errors import UserError
 from crashsite.model import Findings, Overview, Subject
 from crashsite.redact import Redactor
 from crashsite.render import by_harm, ranked
-from crashsite.render.duplicates import Other
 from crashsite.store import Store, open_store
 
 
@@ -78,11 +78,13 @@ def subjects(store: Store, overview: Overview) -> list[Subject]:
     )
 
 
-def stored(subject: Subject) -> Other:
-    return Other(f"crashsite show {subject.id}", subject.crash, subject.environment)
+def stored(subject: Subject) -> Candidate:
+    return Candidate(f"crashsite show {subject.id}", subject.crash, subject.environment)
 
 
-def saved(path: str, but: str | None, knowledge: Knowledge, notes: list[str]) -> Iterator[Other]:
+def saved(
+    path: str, but: str | None, knowledge: Knowledge, notes: list[str]
+) -> Iterator[Candidate]:
     """Each distinct crash in a file, a store, or the files of a folder other than `but`."""
     if not os.path.isdir(path):
         yield from _saved(path, knowledge, notes)
@@ -96,7 +98,7 @@ def saved(path: str, but: str | None, knowledge: Knowledge, notes: list[str]) ->
                 notes.append(f"Not compared: {error}")
 
 
-def _saved(path: str, knowledge: Knowledge, notes: list[str]) -> list[Other]:
+def _saved(path: str, knowledge: Knowledge, notes: list[str]) -> list[Candidate]:
     if _is_database(path):
         with open_store(path, knowledge) as store:
             return [*map(stored, subjects(store, store.overview()))]
@@ -104,7 +106,7 @@ def _saved(path: str, knowledge: Knowledge, notes: list[str]) -> list[Other]:
     why = "was not read to its end" if found.unread else "shows no crash"
     notes += [f"Not compared: {path} {why}."] * (not found.crashes)
     firsts = (group[0] for group in by_harm(found.crashes))
-    return [Other(path, crash, crash.environment or found.environment) for crash in firsts]
+    return [Candidate(path, crash, crash.environment or found.environment) for crash in firsts]
 
 
 def is_same_file(a: str, b: str | None) -> bool:

@@ -6,6 +6,7 @@ from crashsite.diagnose._frames import (
     TERMINATE,
     Blame,
     blame,
+    is_exiting,
     is_helper,
     is_interpreter,
     is_python_noise,
@@ -18,7 +19,7 @@ from crashsite.diagnose._kind import classify
 from crashsite.diagnose._knowledge import BUILT_IN
 from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS, gist
 from crashsite.diagnose._parameters import deciding_parameter
-from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause, group_id
+from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause, as_id, group_id
 from crashsite.diagnose._signature import module_name, steady
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "KnownCause",
     "Masking",
     "advice_for",
+    "as_id",
     "blame",
     "classify",
     "deciding_parameter",
@@ -40,6 +42,7 @@ __all__ = [
     "diagnose_again",
     "gist",
     "group_id",
+    "is_exiting",
     "is_helper",
     "is_interpreter",
     "is_python_noise",

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
+from crashsite.diagnose._knowledge import BUILT_IN
 from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Evidence, NativeFrame, PythonFrame
 
@@ -93,6 +94,20 @@ def is_interpreter(frame: NativeFrame, knowledge: Knowledge) -> bool:
 def is_helper(frame: NativeFrame, knowledge: Knowledge) -> bool:
     name = name_of(frame)
     return _holds(knowledge.helper_functions, name) and not _WRAPPED.match((name or "")[:2000])
+
+
+def is_allocator(function: str | None, knowledge: Knowledge) -> bool:
+    return _starts(knowledge.allocator_functions, function)
+
+
+def is_exiting(stack: Sequence[NativeFrame], knowledge: Knowledge = BUILT_IN) -> bool:
+    """Whether the stack shows that the interpreter or the process had begun to exit."""
+    for frame in reversed(stack):
+        if _starts(knowledge.exit_functions, frame.function):
+            return True
+        if (frame.function or "").endswith("dlclose"):
+            return False  # Unloading a library runs the same destructors as an exit.
+    return False
 
 
 def is_eval_loop(frame: NativeFrame) -> bool:

@@ -3,12 +3,9 @@
 import re
 from itertools import takewhile
 
-from crashsite.diagnose._frames import is_system, name_of
+from crashsite.diagnose._frames import is_allocator, is_system, name_of
 from crashsite.diagnose._schema import Knowledge
 from crashsite.model import Evidence, Kind
-
-_ALLOCATOR = re.compile(r"(?:__GI_)?(?:__libc_|_int_)?(?:malloc|calloc|realloc|c?free)")
-_TAKES_POINTER = re.compile(r"(?:__GI_)?(?:__libc_)?(?:realloc|c?free)")
 
 
 def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
@@ -28,7 +25,9 @@ def classify(evidence: Evidence, knowledge: Knowledge) -> Kind:
         # In `free` or `realloc` itself, the pointer may as well be one that it was given.
         inner = takewhile(lambda frame: is_system(frame, knowledge), evidence.native_stack)
         names = [name_of(frame) or "" for frame in inner]
-        if any(_ALLOCATOR.fullmatch(n) for n in names) and not _TAKES_POINTER.fullmatch(names[0]):
+        if any(is_allocator(name, knowledge) for name in names) and not any(
+            re.match(pattern, names[0]) for pattern in knowledge.freeing_functions
+        ):
             return "heap-corruption"
     if kind not in ("abort", "abnormal-exit"):
         return kind

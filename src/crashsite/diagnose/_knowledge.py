@@ -85,6 +85,16 @@ BUILT_IN = Knowledge(
         r"::InvalidValueOrDie$|::Status::Abort$|^_Py_Fatal|^(?:std|__gnu_cxx)::",
         r"__numba_parfor_gufunc_|^__gufunc__|^__gthread_|^<.* as alloc::",
     ),
+    allocator_functions=(
+        r"(?:__GI_)?(?:_int_|__libc_|py|mi_)?(?:c?free|[mc]alloc|realloc)"
+        r"(?:$|_(?:consolidate|alloc|free|merge))",
+        r"unlink_chunk|tcache_|_PyObject_(?:Malloc|Free)|Rtlp?\w*Heap",
+    ),
+    allocating_functions=(r"(?:__GI_)?(?:_int_|__libc_|sys)?[mc]alloc$|Rtlp?AllocateHeap",),
+    freeing_functions=(r"(?:__GI_)?(?:__libc_)?(?:realloc|c?free)$",),
+    exit_functions=(
+        r"_?Py_Finalize|finalize_modules$|exit$|__run_exit_handlers$|__cxa_finalize|LdrShutdown",
+    ),
     python_noise=(
         r"[\\/](?:_pytest|pluggy|xdist|execnet|pytest|unittest|crashsite[\\/]agent)[\\/]",
         r"^<frozen (?:importlib|runpy)|[\\/]runpy\.py$|[\\/]py\.?test$|pytest\.exe[\\/]",

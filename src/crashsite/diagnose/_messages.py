@@ -32,7 +32,8 @@ HEAP_ERRORS = (
     r"|malloc: (?:\*\*\* error for object|Incorrect checksum|Heap corruption|[Dd]ouble free)"
     r"|Attempt to free invalid pointer"
 )
-
+OVERWRITTEN_HEAP = r"^(?:[mc]alloc|malloc_consolidate)\(\): |^corrupted "
+"""glibc's words for damage that it meets in blocks other than the one that it was given."""
 
 MESSAGE_KINDS: tuple[tuple[str, Kind], ...] = (
     *((pattern, "gpu-fault") for pattern in GPU_ERRORS),

@@ -1,6 +1,7 @@
 """The shape of what we know. Patterns are regular expressions."""
 
 import hashlib
+from typing import get_args
 
 from msgspec import Struct
 
@@ -9,6 +10,16 @@ from crashsite.model import Kind, Phase
 
 def group_id(signature: str) -> str:
     return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
+
+
+def as_id(name: str) -> str:
+    """What a user typed to name a group, as an id or the start of one. It may be a signature."""
+    name = name.strip()
+    return (
+        group_id(name)
+        if name.partition(": ")[0] in get_args(Kind) and ": " in name
+        else name.lower()
+    )
 
 
 class KnownCause(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True, rename="kebab"):
@@ -63,6 +74,14 @@ class Knowledge(Struct, kw_only=True, frozen=True):
     """The same, as the source file or function of a frame that names no module."""
     helper_functions: tuple[str, ...]
     """Functions that only carry out a death, or an allocation, for their caller."""
+    allocator_functions: tuple[str, ...]
+    """Functions of a memory allocator. A fault in one of them points to a damaged heap."""
+    allocating_functions: tuple[str, ...]
+    """Those of them that hand out a new block, and so were given no pointer that could be bad."""
+    freeing_functions: tuple[str, ...]
+    """Those of them that use their caller's pointer at once, and so fault if that is bad."""
+    exit_functions: tuple[str, ...]
+    """Functions that run only while the interpreter or the process exits."""
     python_noise: tuple[str, ...]
     """Files of the test runner and the import system."""
     signals: dict[str, Kind]

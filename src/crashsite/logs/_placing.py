@@ -3,7 +3,7 @@
 import re
 from itertools import takewhile
 
-from crashsite.diagnose import BUILT_IN, is_python_noise
+from crashsite.diagnose import BUILT_IN, is_exiting, is_python_noise
 from crashsite.logs._lines import Window
 from crashsite.logs._progress import NODE_ID, REPORTING, Place, function_of
 from crashsite.logs._sighting import Sighting
@@ -21,7 +21,6 @@ _PHASES: dict[str, Phase] = {
 }
 _PYTEST_PHASES = ("pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
 _CALLS_TEST = ("pytest_pyfunc_call", "_callTestMethod")
-_EXITING = re.compile(r"_?Py_Finalize|finalize_modules$|__run_exit_handlers$|__cxa_finalize")
 _TEST_FILE = re.compile(r"(?i)test[^\\/]*\.py$|[\\/]test(?:s|ing)?[\\/]")
 
 
@@ -67,7 +66,7 @@ def settle(sighting: Sighting, place: Place, window: Window) -> None:
     if in_worker(stack):
         evidence.role = evidence.role or "worker"
     phase = evidence.phase or phase_of(stack)
-    if not phase and any(_EXITING.match(f.function or "") for f in evidence.native_stack):
+    if not phase and is_exiting(evidence.native_stack):
         phase = "exit"
     frame = test_frame(stack) if phase in (None, "call") else None
     if not phase and not frame:

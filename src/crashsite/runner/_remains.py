@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 
 from crashsite.agent import position
+from crashsite.diagnose import is_exiting
 from crashsite.logs import last_dump, last_words
 from crashsite.model import Evidence, ThreadStack
 from crashsite.runner._console import Console
@@ -13,7 +14,6 @@ from crashsite.runner._workspace import Workspace
 
 _SILENT = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGKILL", "SIGTERM")
 """Nothing announces these, so any message before one is about something else."""
-_FINALIZING = re.compile(r"Py_Finalize(?:Ex)?|_Py_Finalize|exit|__run_exit_handlers|LdrShutdown\w+")
 _TIMERS = ("timeout_timer", "faulthandler_thread")
 """The threads in which pytest-timeout and faulthandler end a process that is past their limit."""
 _ACCESS_VIOLATION = 0xC0000005
@@ -94,7 +94,7 @@ def _signal_name(status: int) -> str | None:
 
 
 def _place(evidence: Evidence, process: Process, place: position.Position | None) -> None:
-    finalizing = any(_FINALIZING.fullmatch(f.function or "") for f in evidence.native_stack)
+    finalizing = is_exiting(evidence.native_stack)
     if evidence.role == "child" and not (place and place.node):
         place = process.test_place
         if place and place.stage != position.DONE:

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 from msgspec.structs import replace
 
 from crashsite.analysis.exact import fisher
-from crashsite.analysis.likeness import MEMORY_KINDS
 from crashsite.diagnose import BUILT_IN, blame
+from crashsite.diagnose.same_bug import MEMORY_KINDS
 from crashsite.experiments.trials.runner import LOGS, Trial, TrialRunner
 from crashsite.experiments.trials.target import Target
 from crashsite.model import Amplifier, Crash, Environment, NativeFrame, Tally

@@ -8,10 +8,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from crashsite.analysis.exact import rate
-from crashsite.analysis.likeness import MEMORY_KINDS
 from crashsite.analysis.shrink import runs_needed
 from crashsite.config import load_knowledge
 from crashsite.diagnose import advice_for
+from crashsite.diagnose.same_bug import MEMORY_KINDS
 from crashsite.errors import UserError
 from crashsite.experiments.repro.amplifiers import amplify, under_valgrind
 from crashsite.experiments.repro.reproducer import plain, shell_line

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from crashsite.config import load_knowledge
+from crashsite.diagnose import as_id
 from crashsite.errors import UserError
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.runner import SearchOptions
@@ -29,7 +30,7 @@ def existing_store(options: SearchOptions) -> Iterator[Store | None]:
 
 
 def choose_target(options: SearchOptions) -> tuple[Target, Subject | None]:
-    what = (options.match or "group").strip().lower()
+    what = as_id(options.match or "group")
     if what in ("group", "family", "crash", "failure"):
         return Target(what), None
     if not re.fullmatch(r"(?:f-)?[0-9a-f]+", what):

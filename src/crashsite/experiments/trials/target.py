@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from crashsite.agent import trial
-from crashsite.analysis.likeness import related, same
+from crashsite.diagnose.same_bug import has_id, related, same
 from crashsite.experiments.trials.outcome import Outcome, PhaseResult
 from crashsite.model import Crash, Reproduction, Subject
 from crashsite.redact import Redactor, is_masked_test
@@ -68,10 +68,7 @@ class Target(Struct):
         # Damage to the heap can show anywhere, but only in a run of the code that does it.
         suspects = [*self.tests, *self.needs]
         apart = bool(suspects) and not any(among(node, suspects) for node in nodes)
-        # A kill for lack of memory once had the id of a plain kill, which it must not pass for.
-        other_kill = any(known.out_of_memory != crash.out_of_memory for known in self.examples[:1])
-        ids = [crash.group, *(() if other_kill else crash.aliases)]
-        return any(each.startswith(tuple(self.ids)) for each in ids) or any(
+        return has_id(crash, self.ids, next(iter(self.examples), None)) or any(
             same(known, crash, rebuilt=self.rebuilt, apart=apart)
             or (self.mode == "family" and related(known, crash))
             for known in self.examples

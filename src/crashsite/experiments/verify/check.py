@@ -1,9 +1,9 @@
 """`crashsite verify`: run until a crash that is still there would have shown."""
 
 from crashsite.analysis.exact import upper_bound
-from crashsite.analysis.likeness import same
 from crashsite.analysis.machines import obstacles
 from crashsite.analysis.shrink import runs_needed
+from crashsite.diagnose.same_bug import same
 from crashsite.errors import UserError
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.runner import (

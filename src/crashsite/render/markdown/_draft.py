@@ -4,7 +4,8 @@ from collections import Counter
 
 from msgspec import structs
 
-from crashsite.diagnose import BUILT_IN, Knowledge, group_id
+from crashsite.diagnose import BUILT_IN, Knowledge
+from crashsite.diagnose.same_bug import ids_of
 from crashsite.model import Case, Environment, Report
 from crashsite.redact import Redactor
 from crashsite.render._record import ci_line
@@ -69,8 +70,7 @@ def _report(case: Case, markdown: str) -> Report:
 
 def _search_words(case: Case) -> list[str]:
     """A search ignores punctuation. The Python key finds it from a log with no native frames."""
-    crash = case.crash
-    ids = [crash.group, *crash.aliases, *map(group_id, filter(None, [crash.python_key]))]
+    ids = ids_of(case.crash)
     ids += [group.id for group in case.history.groups[:_SIMILAR]] if case.history else []
     return [f"crashsite{each}" for each in dict.fromkeys(ids)]
 
