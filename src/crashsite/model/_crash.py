@@ -47,6 +47,10 @@ class NativeFrame(Struct, frozen=True):
     inlined: bool = False
     generated: bool = False
     """Whether it is code in no file, as a JIT compiler makes."""
+    module_id: str | None = None
+    """Which build of the module this is: an ELF build id, or a PE file's timestamp and size."""
+    module_offset: int | None = None
+    """From the module's base. With `module_id`, it lets the frame be named later."""
 
 
 class Instruction(Struct, frozen=True):
