@@ -3,8 +3,8 @@ import subprocess
 import pytest
 
 from crashsite.binaries import parse_cpu
-from crashsite.binaries._cpus import _models
-from crashsite.binaries._x86_features import all_features
+from crashsite.binaries.cpus import _models
+from crashsite.binaries.x86_features import all_features
 from crashsite.errors import UserError
 
 CPUINFO = """processor\t: 0

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from crashsite.binaries import disassemble, instruction_at, requires, scan
-from crashsite.binaries._x86_features import all_features
-from crashsite.binaries._x86_states import length
 from crashsite.binaries.image import read_image
+from crashsite.binaries.x86_decoder import length
+from crashsite.binaries.x86_features import all_features
 
 SPELLINGS = {"sse3": "pni", "lzcnt": "abm", "sha": "sha_ni", "cmpxchg16b": "cx16", "d3now": "3dnow"}
 SPELLINGS |= {"avx512_vbmi": "avx512vbmi", "avx512_ifma": "avx512ifma"}

@@ -7,7 +7,7 @@ import pytest
 import scenarios
 from live import TOOLS
 
-from crashsite.binaries._cpus import _models
+from crashsite.binaries.cpus import _models
 
 
 @pytest.fixture

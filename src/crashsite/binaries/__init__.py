@@ -3,11 +3,11 @@
 The modules `image` and `scan` need NumPy, so they are imported only by name.
 """
 
-from crashsite.binaries._cpus import Cpu, parse_cpu
-from crashsite.binaries._demangle import bare_name, demangle
-from crashsite.binaries._instruction import disassemble, instruction_at
-from crashsite.binaries._pe import pe_function_at
-from crashsite.binaries._x86_features import requires
+from crashsite.binaries.cpus import Cpu, parse_cpu
+from crashsite.binaries.instructions import disassemble, instruction_at
+from crashsite.binaries.mangling import bare_name, demangle
+from crashsite.binaries.pe import pe_function_at
+from crashsite.binaries.x86_features import requires
 
 __all__ = [
     "Cpu",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crashsite.binaries._x86_states import (
+from crashsite.binaries.x86_decoder import (
     CALL,
     CPUID,
     JUMP,

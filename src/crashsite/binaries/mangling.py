@@ -1,4 +1,4 @@
-"""Linker symbols to the qualified names that people write."""
+"""Turn mangled symbols into the qualified names that people write."""
 
 import re
 

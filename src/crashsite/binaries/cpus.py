@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from crashsite.binaries.x86_features import all_features
 from crashsite.errors import UserError
 
 
@@ -119,8 +120,6 @@ def _read(path: str) -> str:
 
 
 def _from_cpuinfo(text: str, source: str) -> Cpu:
-    from crashsite.binaries._x86_features import all_features
-
     text = "\n".join(text.splitlines())
     # A pasted list may be wrapped: it runs up to the next "key:" line.
     lists = re.findall(r"(?im)(?<![a-z] )flags\W*?:(.*(?:\n+[^:\n]+$)*)", text)

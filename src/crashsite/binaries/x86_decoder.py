@@ -1,4 +1,4 @@
-"""x86-64 decoding as a finite automaton: one step a byte, back at START after each instruction.
+"""Decode x86-64 with a finite automaton, which is back at START after each instruction.
 
 A phase is a function and its first arguments. Given the next byte it returns the next phase, and
 the event that this byte reveals, if any.
@@ -6,7 +6,7 @@ the event that this byte reveals, if any.
 
 from typing import Any
 
-from crashsite.binaries._x86_features import Opcode, decided_by_modrm, features_of, traits
+from crashsite.binaries.x86_features import Opcode, decided_by_modrm, features_of, traits
 
 Phase = tuple[Any, ...]
 Event = str | tuple[str, ...] | None

@@ -1,4 +1,4 @@
-"""PE files for x86-64. Crash capture reads them too, so this needs only the standard library."""
+"""Read PE files for x86-64. This runs after a crash too, so it does not import NumPy."""
 
 import bisect
 import functools
@@ -7,8 +7,8 @@ import os
 import struct
 from collections.abc import Iterator
 
-from crashsite.binaries._demangle import demangle
-from crashsite.binaries._file import MALFORMED, File, Section, Unsupported, mapped, text
+from crashsite.binaries.file import MALFORMED, BinaryFile, Section, Unsupported, mapped, text
+from crashsite.binaries.mangling import demangle
 
 EXPORTS, IMPORTS, EXCEPTIONS, RELOCATIONS, TLS, DELAY_IMPORTS = 0, 1, 3, 5, 9, 13
 CHAINED = 0x20
@@ -16,7 +16,7 @@ _MACHINES = {0x14C: "32-bit x86", 0x1C4: "32-bit Arm", 0xAA64: "Arm64", 0xA641: 
 _LONGEST_CHAIN = 32
 
 
-class Pe(File):
+class Pe(BinaryFile):
     def __init__(self, data: mmap.mmap) -> None:
         super().__init__(data)
         (header,) = self.fields("<I", 0x3C)

@@ -1,4 +1,4 @@
-"""What ELF and PE files have in common: sections of bytes, each at an address."""
+"""Read the sections of a binary by address. ELF and PE files have this in common."""
 
 import mmap
 import struct
@@ -24,7 +24,7 @@ class Section(NamedTuple):
     writable: bool
 
 
-class File:
+class BinaryFile:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.sections: list[Section] = []

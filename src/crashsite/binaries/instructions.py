@@ -1,12 +1,12 @@
-"""One machine instruction: its text, and the CPU features that it needs."""
+"""Disassemble machine instructions, and name the CPU features that they need."""
 
 import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from crashsite.binaries._x86_features import requires
-from crashsite.binaries._x86_states import length
+from crashsite.binaries.x86_decoder import length
+from crashsite.binaries.x86_features import requires
 from crashsite.model import Instruction
 
 # Matched against an Arm instruction's text. The first match wins.
