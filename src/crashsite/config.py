@@ -26,18 +26,18 @@ class Dependency(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError(f"{self.pattern!r} is not a regular expression: {error}") from None
 
 
-class _Known(msgspec.Struct, forbid_unknown_fields=True):
+class _KnownCrash(msgspec.Struct, forbid_unknown_fields=True):
     signature: str | list[str]
     issue: str
 
 
-class _Table(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
+class _Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     noise_files: tuple[str, ...] = ()
     noise_modules: tuple[str, ...] = ()
     noise_functions: tuple[str, ...] = ()
     exit_codes: dict[str, Kind] = {}
     causes: tuple[KnownCause, ...] = ()
-    known: tuple[_Known, ...] = ()
+    known: tuple[_KnownCrash, ...] = ()
     dependencies: dict[str, Dependency] = {}
 
 
@@ -61,7 +61,7 @@ def load_dependencies(given: Iterable[str] = ()) -> dict[str, Dependency]:
     return found
 
 
-def _load(folder: str | os.PathLike[str] | None, convert: Callable[[_Table], T]) -> T | None:
+def _load(folder: str | os.PathLike[str] | None, convert: Callable[[_Settings], T]) -> T | None:
     here = os.path.abspath(folder or ".")
     while not os.path.isfile(path := os.path.join(here, "pyproject.toml")):
         if here == (here := os.path.dirname(here)):
@@ -71,21 +71,21 @@ def _load(folder: str | os.PathLike[str] | None, convert: Callable[[_Table], T])
             text = file.read()
         if not re.search(r"\btool\W+crashsite|\[ *tool *\]", text):
             return None
-        tools = msgspec.toml.decode(text, type=_Project).tool
+        tools = msgspec.toml.decode(text, type=_Pyproject).tool
         return convert(tools.crashsite)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path}: {error}") from None
 
 
-class _Tools(msgspec.Struct):
-    crashsite: _Table = msgspec.field(default_factory=_Table)
+class _ToolTable(msgspec.Struct):
+    crashsite: _Settings = msgspec.field(default_factory=_Settings)
 
 
-class _Project(msgspec.Struct):
-    tool: _Tools = msgspec.field(default_factory=_Tools)
+class _Pyproject(msgspec.Struct):
+    tool: _ToolTable = msgspec.field(default_factory=_ToolTable)
 
 
-def _extend(table: _Table) -> Knowledge:
+def _extend(table: _Settings) -> Knowledge:
     patterns = [*table.noise_files, *table.noise_modules, *table.noise_functions]
     for rule in table.causes:
         own = [pattern for name in PATTERN_FIELDS if (pattern := getattr(rule, name))]
@@ -109,7 +109,7 @@ def _extend(table: _Table) -> Knowledge:
     )
 
 
-def _issues(known: tuple[_Known, ...]) -> dict[str, str]:
+def _issues(known: tuple[_KnownCrash, ...]) -> dict[str, str]:
     issues = {}
     for entry in known:
         if not re.fullmatch(r"https?://\S+", link := entry.issue.strip()):

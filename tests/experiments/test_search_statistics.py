@@ -5,8 +5,7 @@ import random
 import pytest
 from searches import bisect, flaky, survey
 
-from crashsite.analysis._ancestry import Ancestry
-from crashsite.analysis.boundary import chain
+from crashsite.analysis.boundary import Ancestry, chain
 from crashsite.analysis.shrink import Shrinker, deciding_parameters, runs_needed
 
 

@@ -31,7 +31,7 @@ def simulate(chance, seed=0, runs=40, names=MATRIX, kinds=1, environment=lambda 
         crashes = [crash for crash in CRASHES[:kinds] if rng.random() < chance(name, run)]
         found, purpose = traits(job, environment(run, bool(crashes)), is_file=False)
         readings.append(Reading(job=job, crashes=crashes, traits=found, purpose=purpose))
-    with open_store(create=True) as store, pytest.raises(KeyError), store.together():
+    with open_store(create=True) as store, pytest.raises(KeyError), store.transaction():
         store.add(readings)
         groups = store.overview().groups
         raise KeyError  # Leaves the store empty for the next history.

@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 
-from crashsite.analysis.bisection import Course
+from crashsite.analysis.bisection import Bisector
 from crashsite.analysis.boundary import chain
 
 
 def bisect(parents, outcome, rate=None, build=0):
     """`outcome(node)` is a run's state, or that with its reason and form. Counts every run."""
-    course, runs, builds, current = Course(parents, rate), 0, 0, None
+    course, runs, builds, current = Bisector(parents, rate), 0, 0, None
     while True:
         costs = np.where(np.arange(len(parents)) == current, 0.0, build) if build else None
         if (node := course.next(costs)) is None:

@@ -8,7 +8,7 @@ answer can be found without them.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from crashsite.analysis.boundary import Floats, Search
+from crashsite.analysis.boundary import BoundarySearch, Floats
 from crashsite.analysis.shrink import runs_needed
 
 _BAD_END_RUNS = 60
@@ -16,9 +16,9 @@ _VOID_RUNS = 3
 _FEW = 32
 
 
-class Course:
+class Bisector:
     def __init__(self, parents: Sequence[Sequence[int]], rate: float | None) -> None:
-        self.search = Search(parents, rate)
+        self.search = BoundarySearch(parents, rate)
         self.bad = len(parents) - 1
         self.crashed, self.counted = Counter[int](), Counter[int]()
         self.skipped: dict[int, str] = {}

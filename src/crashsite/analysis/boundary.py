@@ -6,14 +6,12 @@ tells most for its cost. Node 0 is the good end, which may turn out to be bad; t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crashsite.analysis._ancestry import Ancestry, chain
-
-__all__ = ["CONFIDENCE", "Belief", "Search", "chain"]
+__all__ = ["CONFIDENCE", "Belief", "BoundarySearch", "chain"]
 
 Floats = NDArray[np.float64]
 
@@ -45,7 +43,7 @@ class Belief(NamedTuple):
     settled: bool
 
 
-class Search:
+class BoundarySearch:
     def __init__(
         self,
         parents: Sequence[Sequence[int]],
@@ -187,3 +185,49 @@ def _entropy(chance: Floats) -> Floats:
     p = np.clip(chance, 1e-15, 1 - 1e-15)
     entropy: Floats = -p * np.log2(p) - (1 - p) * np.log2(1 - p)
     return entropy
+
+
+class Ancestry:
+    """Says which nodes descend from which, and sums values over all of them at once.
+
+    Nodes are numbered parents first, and each is its own ancestor. Its ancestors are kept as runs
+    of consecutive numbers: one in a straight history, and one more for each open branch.
+    """
+
+    def __init__(self, parents: Sequence[Sequence[int]]) -> None:
+        runs: list[list[tuple[int, int]]] = []
+        for node, own in enumerate(parents):
+            merged: list[tuple[int, int]] = []
+            for start, end in sorted([*(r for p in own for r in runs[p]), (node, node + 1)]):
+                if merged and start <= merged[-1][1]:
+                    merged[-1] = merged[-1][0], max(end, merged[-1][1])
+                else:
+                    merged.append((start, end))
+            runs.append(merged)
+        self.size = len(runs)
+        self._counts = np.array([len(own) for own in runs])
+        self._first = np.cumsum(self._counts) - self._counts
+        self._starts, self._ends = np.array([run for own in runs for run in own]).T
+
+    def of(self, node: int) -> NDArray[np.bool_]:
+        found = np.zeros(self.size, bool)
+        for run in range(self._first[node], self._first[node] + self._counts[node]):
+            found[self._starts[run] : self._ends[run]] = True
+        return found
+
+    def over_ancestors(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For each node, the sum of its ancestors' rows."""
+        totals = np.zeros((self.size + 1, *values.shape[1:]))
+        np.cumsum(values, axis=0, out=totals[1:])
+        return np.add.reduceat(totals[self._ends] - totals[self._starts], self._first)
+
+    def over_descendants(self, values: NDArray[Any]) -> NDArray[Any]:
+        steps, spread = np.zeros(self.size + 1, values.dtype), np.repeat(values, self._counts)
+        np.add.at(steps, self._starts, spread)
+        np.subtract.at(steps, self._ends, spread)
+        return np.cumsum(steps)[:-1]
+
+
+def chain(size: int) -> list[list[int]]:
+    """The parents of a straight history."""
+    return [[node - 1] if node else [] for node in range(size)]

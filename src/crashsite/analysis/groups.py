@@ -1,37 +1,41 @@
-"""A history in; groups and families out, with only the conclusions that it supports."""
+"""Sort the crashes of a history into groups and families, and find what the data say of each."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from crashsite.analysis._factors import Search
-from crashsite.analysis._families import Link, joined, links
-from crashsite.analysis._peers import Peers
-from crashsite.analysis._regression import Onset, Timeline
-from crashsite.analysis._traits import Traits
 from crashsite.analysis.exact import rate
+from crashsite.analysis.factors import FactorSearch
 from crashsite.analysis.history import History, Hit, distinct, iso
-from crashsite.model import Family, Group
+from crashsite.analysis.pools import Pools, Traits
+from crashsite.analysis.regression import Onset, Timeline
+from crashsite.diagnose.same_bug import MEMORY_KINDS, family_keys
+from crashsite.model import Family, Group, TestId
 
 FAMILY = "f-"
 """A family's id is this and the id of its oldest group."""
+Link = tuple[list[str], str]
+"""Groups, and the reason that they are related."""
+
+_RELEVANT_TRAITS = ("os", "python", "gpu", "cuda", "matrix", "driver")
 
 
-class _Case:
+class _GroupHistory:
     """The crashes of one group or family."""
 
-    def __init__(self, hits: list[Hit], history: History, peers: Peers, timeline: Timeline) -> None:
+    def __init__(self, hits: list[Hit], history: History, pools: Pools, timeline: Timeline) -> None:
         self.hits, self._history = hits, history
         jobs = distinct(np.array([hit.job for hit in hits]))
         self.times = history.started[jobs].tolist()
         self.crashed = jobs[history.counted[jobs]]
         self.tests = Counter(hit.test for hit in hits if hit.test)
-        self.pool = peers.pool(self.crashed, self.tests)
+        self.pool = pools.pool(self.crashed, self.tests)
         self.onset: Onset | None = None
         if np.count_nonzero(history.line[self.crashed]) > 1:
             groups = {hit.group for hit in hits}
-            self.onset = timeline.onset(self.crashed, peers.jobs(self.pool.cells), groups)
+            self.onset = timeline.onset(self.crashed, pools.jobs(self.pool.cells), groups)
 
     @property
     def weight(self) -> int:
@@ -45,7 +49,9 @@ class _Case:
             if onset:
                 since = (onset.first_bad.commit or "")[:10], history.created >= onset.since
             share = self.weight / total_weight
-            factors = Search(history, traits, self.pool.cells, self.crashed, share).factors(since)
+            factors = FactorSearch(history, traits, self.pool.cells, self.crashed, share).factors(
+                since
+            )
         return {
             "count": len(self.hits),
             "tests": dict(sorted(self.tests.items(), key=lambda pair: (-pair[1], pair[0]))),
@@ -66,19 +72,19 @@ def analyse(history: History, dependency_urls: dict[str, str]) -> tuple[list[Gro
     for hit in history.hits:
         hits.setdefault(hit.group, []).append(hit)
     hits = dict(sorted(hits.items(), key=lambda pair: (-len(pair[1]), pair[0])))
-    peers, timeline = Peers(history), Timeline(history, dependency_urls)
-    cases = {group: _Case(found, history, peers, timeline) for group, found in hits.items()}
+    pools, timeline = Pools(history), Timeline(history, dependency_urls)
+    cases = {group: _GroupHistory(found, history, pools, timeline) for group, found in hits.items()}
 
     related = {}
-    for members, reasons in joined([*_successions(cases, history), *links(history, hits)]):
+    for members, reasons in _connected([*_successions(cases, history), *_links(history, hits)]):
         family = FAMILY + min(members, key=lambda group: (min(cases[group].times), group))
         ordered = sorted(members, key=lambda group: (-len(hits[group]), group))
         related[family] = ordered, reasons
-        cases[family] = _Case(
-            [h for group in ordered for h in hits[group]], history, peers, timeline
+        cases[family] = _GroupHistory(
+            [h for group in ordered for h in hits[group]], history, pools, timeline
         )
 
-    traits, total = Traits(history, peers), sum(case.weight for case in cases.values())
+    traits, total = Traits(history, pools), sum(case.weight for case in cases.values())
     # In this order, each pool is counted once.
     by_pool = sorted(cases.items(), key=lambda pair: pair[1].pool.cells)
     trends = {name: case.trend(traits, total) for name, case in by_pool}
@@ -101,7 +107,7 @@ def analyse(history: History, dependency_urls: dict[str, str]) -> tuple[list[Gro
     return groups, sorted(families, key=lambda family: (-family.count, family.id))
 
 
-def _successions(cases: dict[str, _Case], history: History) -> list[Link]:
+def _successions(cases: dict[str, _GroupHistory], history: History) -> list[Link]:
     """One crash that began after the last good run, and ended when another began."""
     found = []
     for group, case in cases.items():
@@ -117,3 +123,70 @@ def _successions(cases: dict[str, _Case], history: History) -> list[Link]:
                 reason = f"{group} took over from {earlier} in the same jobs, at {commit}"
                 found.append(([earlier, group], reason))
     return found
+
+
+def _links(history: History, groups: dict[str, list[Hit]]) -> Iterator[Link]:
+    shared: defaultdict[str, list[str]] = defaultdict(list)
+    for group, hits in groups.items():
+        first = hits[0]
+        # Only what is typical of a group counts: by its odd cases, it would touch all others.
+        place = _typical(hit.python_key for hit in hits)
+        test = _typical(TestId(hit.test).function for hit in hits)
+        native = first.signature if first.strength == "strong" else None
+        for reason in family_keys(first.kind, native, place, test):
+            shared[reason].append(group)
+    yield from ((members, reason) for reason, members in shared.items() if len(members) > 1)
+    yield from _heap_damage(history, groups)
+
+
+def _typical(values: Iterable[str | None]) -> str | None:
+    counts = Counter(values)
+    value, times = counts.most_common(1)[0]
+    return value if times * 2 > counts.total() else None
+
+
+def _heap_damage(history: History, groups: dict[str, list[Hit]]) -> Iterator[Link]:
+    """A damaged heap fails anywhere, and sometimes as a bad access."""
+    if not any(hits[0].kind == "heap-corruption" for hits in groups.values()):
+        return
+    systems: defaultdict[frozenset[str], dict[str, set[tuple[str, str]]]] = defaultdict(dict)
+    for group, hits in groups.items():
+        if hits[0].kind in MEMORY_KINDS:
+            jobs = {int(history.setup[hit.job]): hit.job for hit in hits}.values()
+            each = [history.traits(job) for job in jobs]
+            system = frozenset(value for traits in each for name, value in traits if name == "os")
+            systems[system][group] = set.intersection(*each)
+    for common in systems.values():
+        heaps = [group for group in common if groups[group][0].kind == "heap-corruption"]
+        names = {history.name[hit.job] for group in heaps for hit in groups[group]} - {0}
+        settings = {t for group in heaps for t in common[group] if t[0] in _RELEVANT_TRAITS[1:]}
+        members = []
+        for group, traits in common.items():
+            in_those_jobs = [history.name[hit.job] in names for hit in groups[group]]
+            # A fault with a native frame to blame has a likelier cause, so it takes more.
+            if groups[group][0].strength == "strong":
+                members += [group] * all(in_those_jobs)
+            elif any(in_those_jobs) or traits & settings:
+                members.append(group)
+        if len(members) > 1:
+            traits = set.intersection(*(common[group] for group in members))
+            relevant = [
+                f"{n} {v}" for name in _RELEVANT_TRAITS for n, v in sorted(traits) if n == name
+            ]
+            where = ", ".join(relevant) or "the same jobs or settings"
+            yield members, f"heap corruption and memory faults in one environment ({where})"
+
+
+def _connected(found: Iterable[Link]) -> list[tuple[set[str], list[str]]]:
+    """The connected groups, with the reasons that connect them."""
+    family: dict[str, tuple[set[str], list[str]]] = {}
+    for members, reason in found:
+        parts = [family.setdefault(group, ({group}, [])) for group in members]
+        whole = max(parts, key=lambda part: len(part[0]))
+        if others := {id(part): part for part in parts if part is not whole}:
+            for groups, reasons in others.values():
+                whole[0].update(groups)
+                whole[1].extend(reasons)
+                family.update(dict.fromkeys(groups, whole))
+            whole[1].append(reason)
+    return list({id(whole): whole for whole in family.values()}.values())

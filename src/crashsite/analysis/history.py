@@ -29,7 +29,7 @@ class Hit(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """Each column has an entry for each job. Texts are numbered by `words`, and 0 is none."""
+    """All jobs, with one entry for each in every column. `words` numbers the texts; 0 is none."""
 
     setup: Column
     suite: Column

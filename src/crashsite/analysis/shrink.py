@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from math import ceil, log
 
-from crashsite.analysis.boundary import Search, chain
+from crashsite.analysis.boundary import BoundarySearch, chain
 from crashsite.diagnose import deciding_parameter
 
 _MOST_REPEATS = 100
@@ -79,7 +79,7 @@ class Shrinker:
         kept: list[int] = []
         rest = self.best
         while rest:
-            search = Search(chain(len(rest) + 1), seen=(self._crashed, self._clean))
+            search = BoundarySearch(chain(len(rest) + 1), seen=(self._crashed, self._clean))
             shortest = len(rest)
             while not (belief := search.belief()).settled or belief.nodes[0] < shortest:
                 count = belief.nodes[0] if belief.settled else search.choose()

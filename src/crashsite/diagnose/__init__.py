@@ -1,8 +1,8 @@
 """Evidence in, diagnosis out. Pure: the same evidence always gives the same record."""
 
-from crashsite.diagnose._cause import advice_for, runnable
-from crashsite.diagnose._diagnosis import Masking, diagnose, diagnose_again, labelled
-from crashsite.diagnose._frames import (
+from crashsite.diagnose.cause import advice_for, runnable
+from crashsite.diagnose.diagnosis import Masking, classify, diagnose, diagnose_again, labelled
+from crashsite.diagnose.frames import (
     TERMINATE,
     Blame,
     blame,
@@ -15,12 +15,11 @@ from crashsite.diagnose._frames import (
     name_of,
     owner,
 )
-from crashsite.diagnose._kind import classify
-from crashsite.diagnose._knowledge import BUILT_IN
-from crashsite.diagnose._messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS, gist
-from crashsite.diagnose._parameters import deciding_parameter
-from crashsite.diagnose._schema import PATTERN_FIELDS, Knowledge, KnownCause, as_id, group_id
-from crashsite.diagnose._signature import module_name, steady
+from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, as_id, group_id
+from crashsite.diagnose.known_causes import PATTERN_FIELDS, KnownCause
+from crashsite.diagnose.messages import GPU_ERRORS, HEAP_ERRORS, STICKY_GPU_ERRORS, gist
+from crashsite.diagnose.parameters import deciding_parameter
+from crashsite.diagnose.signature import module_name, without_varying_parts
 
 __all__ = [
     "BUILT_IN",
@@ -53,5 +52,5 @@ __all__ = [
     "name_of",
     "owner",
     "runnable",
-    "steady",
+    "without_varying_parts",
 ]

@@ -10,11 +10,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
-from crashsite.diagnose._frames import blame, is_allocator, is_interpreter, name_of
-from crashsite.diagnose._knowledge import BUILT_IN
-from crashsite.diagnose._messages import OVERWRITTEN_HEAP, gist
-from crashsite.diagnose._schema import Knowledge, group_id
-from crashsite.diagnose._signature import module_name, steady
+from crashsite.diagnose.frames import blame, is_allocator, is_interpreter, name_of
+from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, group_id
+from crashsite.diagnose.messages import OVERWRITTEN_HEAP, gist
+from crashsite.diagnose.signature import module_name, without_varying_parts
 from crashsite.model import Crash, Environment, Kind, Likeness, Side, TestId, Verdict
 
 MEMORY_KINDS = ("segfault", "bus-error", "heap-corruption")
@@ -270,10 +269,12 @@ def _verdict(this: _Profile, other: _Profile) -> tuple[Verdict, str]:
         x.near[:1] and x.near[0] in y.near for x, y in ((this, other), (other, this))
     ):
         links.append("one dies in a function that the other was called from")
-    said = steady(this.facts["message"] or "")
+    said = without_varying_parts(this.facts["message"] or "")
     # A damaged heap says the same few things whatever damaged it.
     if said and a.kind == b.kind != "heap-corruption":
-        links += ["their last words are the same"] * (said == steady(other.facts["message"] or ""))
+        links += ["their last words are the same"] * (
+            said == without_varying_parts(other.facts["message"] or "")
+        )
     if a.signature == b.signature:
         links.append("they die in the same way, which is all that is known of them")
     apart = next((name for name in ("kind", "library", *_LINKS) if name in differing), None)

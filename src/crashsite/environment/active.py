@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from crashsite import agent
-from crashsite.environment._record import record
+from crashsite.environment.recording import record
 from crashsite.errors import UserError
 from crashsite.model import Environment
 

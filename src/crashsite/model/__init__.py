@@ -1,21 +1,25 @@
 """The records that flow through crashsite."""
 
 from crashsite.agent.nodeid import TestId
-from crashsite.model._crash import (
+from crashsite.model.crash import (
+    MASK,
+    RECORD_MARK,
     Crash,
     Evidence,
+    Findings,
     Instruction,
     Kind,
     LineHash,
     NativeFrame,
     Phase,
     PythonFrame,
+    Record,
     Role,
     Strength,
     ThreadStack,
 )
-from crashsite.model._environment import Comparison, Difference, Environment
-from crashsite.model._experiments import (
+from crashsite.model.environment import Comparison, Difference, Environment
+from crashsite.model.experiments import (
     Amplifier,
     Bisection,
     Reproduction,
@@ -23,8 +27,7 @@ from crashsite.model._experiments import (
     Tally,
     Verification,
 )
-from crashsite.model._findings import MASK, RECORD_MARK, Findings, Record
-from crashsite.model._history import (
+from crashsite.model.history import (
     CUT_SHORT,
     Coverage,
     DependencyWindow,
@@ -42,7 +45,7 @@ from crashsite.model._history import (
     Symptom,
     Trend,
 )
-from crashsite.model._report import Case, Likeness, Report, Side, Verdict
+from crashsite.model.report import Case, Likeness, Report, Side, Verdict
 
 __all__ = [
     "CUT_SHORT",

@@ -1,6 +1,6 @@
 """Keep secrets out of what we write, and home folders out of what is shared."""
 
 from crashsite.model import MASK
-from crashsite.redact._redactor import Redactor, is_masked_test, remember
+from crashsite.redact.redactor import Redactor, is_masked_test, remember
 
 __all__ = ["MASK", "Redactor", "is_masked_test", "remember"]

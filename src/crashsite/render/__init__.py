@@ -1,13 +1,10 @@
 """Records in, text out."""
 
-from crashsite.render._console import echo, show
-from crashsite.render._environment import comparison, environment_summary
-from crashsite.render._groups import overview, subject
-from crashsite.render._rank import by_harm, ranked
-from crashsite.render._record import ci_line
-from crashsite.render._safe import printable, to_json
-from crashsite.render._terminal import describe, headline, summary
-from crashsite.render._trend import PARTLY_READ, coverage_line, no_crash
+from crashsite.render.environments import comparison, environment_summary
+from crashsite.render.history import PARTLY_READ, by_harm, coverage_line, no_crash, ranked
+from crashsite.render.record import ci_line
+from crashsite.render.terminal import describe, headline, overview, subject, summary
+from crashsite.render.text import echo, printable, show, to_json
 
 __all__ = [
     "PARTLY_READ",

@@ -5,9 +5,8 @@ import re
 from click import style
 
 from crashsite.model import Amplifier, Bisection, Crash, Difference, Reproduction, Verification
-from crashsite.render._safe import printable
-from crashsite.render._terminal import describe, headline
-from crashsite.render._words import at_least, row
+from crashsite.render.terminal import describe, headline
+from crashsite.render.text import at_least, printable, row
 
 _SHOWN = 12
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 
 from crashsite.diagnose import Knowledge, is_python_noise
-from crashsite.model import Crash, Findings
+from crashsite.model import Crash, Findings, TestId
 from crashsite.redact import Redactor
-from crashsite.render._rank import by_harm
-from crashsite.render._safe import printable
-from crashsite.render._terminal import headline
+from crashsite.render.history import by_harm
 from crashsite.render.markdown import job_summary
+from crashsite.render.terminal import headline
+from crashsite.render.text import printable
 
 _KEPT = 10
 """A step keeps this many annotations of each level."""
@@ -54,7 +54,7 @@ def _places(crash: Crash, workspace: str, knowledge: Knowledge) -> Iterator[tupl
     """Files and lines of the repository, the nearest to the crash first."""
     frames = [(f.file, f.line) for f in crash.python_stack if not is_python_noise(f, knowledge)]
     frames += [(f.file, f.line) for f in crash.native_stack if f.file]
-    frames.append(((crash.test or "").partition("::")[0], None))
+    frames.append((TestId(crash.test).file, None))
     root = os.path.join(os.path.realpath(workspace), "")
     for file, line in frames:
         if os.path.isfile(file) and (path := os.path.realpath(file)).startswith(root):

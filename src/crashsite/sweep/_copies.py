@@ -62,7 +62,7 @@ def remove_copies(store: Store) -> list[str]:
     removed: list[str] = []
     if not store.stamps_below(f"{_PREFIX}file:"):
         return removed
-    with store.together():
+    with store.transaction():
         texts = _texts(store)
         stored = store.stamps([text.key for text in texts])
         texts = [text for text in texts if text.key in stored and not text.original]
@@ -82,7 +82,7 @@ def remove_copies(store: Store) -> list[str]:
 
 def reopen_orphans(store: Store) -> bool:
     """Have each copy read again whose original has changed or gone. Returns whether any is."""
-    with store.together():
+    with store.transaction():
         texts = {text.key: text for text in _texts(store)}
         copies = [(text, *text.original) for text in texts.values() if text.original]
         stored = store.stamps([key for _, key, _ in copies])

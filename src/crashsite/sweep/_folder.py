@@ -172,7 +172,7 @@ class FolderSweep:
             keys += [found.job.key for found in wanted]
             whole = whole and all(found.missing != UNREADABLE for found in batch)
             self._recorder.add(((found, None) for found in wanted), (file.job.key, file.modified))
-        with self._store.together():
+        with self._store.transaction():
             for key in _repeats(keys):
                 self._recorder.forget(key)
             if file.job.key not in keys:

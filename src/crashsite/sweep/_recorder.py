@@ -55,7 +55,7 @@ class Recorder:
     ) -> None:
         """`file` is the key and the time of the file that they were read from."""
         read = [(found, self._reading(found, stamp, bool(file))) for found, stamp in stamped]
-        with self.store.together():
+        with self.store.transaction():
             self.store.add([reading for _, reading in read])
             for found, reading in read:
                 key, fingerprint = reading.job.key, found.fingerprint

@@ -29,7 +29,7 @@ def work(executor: Executor, store: Store, tasks: Iterator[Task], urgent: deque[
         while not finished.empty():
             done.append(finished.get())
         good = [future for future in done if not future.cancelled() and not future.exception()]
-        with store.together():
+        with store.transaction():
             for future in good:
                 pending.pop(future).then(future.result())
         for future in done:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from crashsite.analysis.bisection import Course
+from crashsite.analysis.bisection import Bisector
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
 from crashsite.experiments.bisect.candidates import BuildError, Candidates
@@ -94,7 +94,7 @@ class BisectSearch:
     ) -> None:
         self._options = options
         self._history, self._journal, self._runner, self._target = history, journal, runner, target
-        self._course = Course(history.parents, rate)
+        self._course = Bisector(history.parents, rate)
         self._result = Bisection(notes=history.notes)
         self._build_seconds = self._run_seconds = 0.0
         self.spent = self._shrunk = False

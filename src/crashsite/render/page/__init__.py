@@ -10,14 +10,14 @@ import msgspec
 from crashsite.analysis.history import History
 from crashsite.diagnose import BUILT_IN, Knowledge
 from crashsite.model import Coverage, Subject
-from crashsite.render.page._data import Contents
+from crashsite.render.page.data import PageData
 
 
 def page(
     subjects: list[Subject], coverage: Coverage, history: History, knowledge: Knowledge = BUILT_IN
 ) -> str:
     """`subjects` are single groups, in the order in which they are listed."""
-    data = msgspec.json.encode(Contents(history, knowledge).of(subjects, coverage)).decode()
+    data = msgspec.json.encode(PageData(history, knowledge).of(subjects, coverage)).decode()
     style, script = _asset("page.css"), _asset("charts.js") + _asset("page.js")
     return Template(_asset("page.html")).substitute(
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",

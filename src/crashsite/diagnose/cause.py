@@ -1,0 +1,314 @@
+"""Say in one sentence why the process died, and what to try next."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterable
+
+from crashsite.diagnose.frames import (
+    Blame,
+    blame,
+    file_of,
+    is_eval_loop,
+    is_helper,
+    meanwhile,
+    name_of,
+    owner,
+    short_name,
+)
+from crashsite.diagnose.knowledge import Knowledge
+from crashsite.diagnose.known_causes import PATTERN_FIELDS, KnownCause
+from crashsite.diagnose.messages import gist
+from crashsite.model import MASK, Environment, Evidence, Kind, NativeFrame, PythonFrame, TestId
+
+_NULL_PAGE = 0x10000
+_SENT = ("SI_USER", "SI_TKILL", "SI_QUEUE")
+
+_WHAT: dict[Kind, str] = {
+    "segfault": "An invalid memory access",
+    "bus-error": "An access to memory that has nothing behind it",
+    "illegal-instruction": "An illegal instruction",
+    "arithmetic": "An arithmetic fault, such as an integer division by zero,",
+    "abort": "The process aborted itself",
+    "heap-corruption": "The heap was corrupted earlier; the damage was only noticed",
+    "stack-overflow": "The native stack overflowed",
+    "cpp-exception": "An uncaught C++ exception ended the process",
+    "fatal-python-error": "The interpreter stopped on a fatal error",
+    "gpu-fault": "The GPU faulted; the error surfaced",
+    "killed": "The process was killed",
+    "timeout": "The time limit passed",
+    "abnormal-exit": "The process exited before its work was done",
+    "exception": "The failure hides an exception of another thread or process, raised",
+}
+
+_NODE = re.compile(r"(?s)(?![-@]).*\.py")
+"""An id that pytest can be given: it takes - and @ as options."""
+_UNTHROWN = {
+    "ure virtual": "A pure virtual method was called, as on an object that is being destroyed,",
+    "without an active exception": (
+        "std::terminate was called with no exception, as when a thread is never joined,"
+    ),
+}
+"""By the C++ runtime's words, what happened where nothing was thrown."""
+_ALONE = "Run it alone: "
+_DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
+_ADVICE: dict[Kind, tuple[str, ...]] = {
+    "segfault": (_DEBUG_HEAP,),
+    "heap-corruption": ("Find the write itself: PYTHONMALLOC=malloc valgrind -q {rerun}",),
+    "stack-overflow": (
+        "Unless it recurses without end, give it more stack: ulimit -s 65536; {rerun}",
+    ),
+    "gpu-fault": ("Make the error surface at its kernel: CUDA_LAUNCH_BLOCKING=1 {rerun}",),
+    "illegal-instruction": ("Install a build for this CPU, or build it on this machine.",),
+    "killed": ("See who sent it; the kernel logs its kills for lack of memory: dmesg | tail",),
+    "exception": ("Fix that exception; the test's own failure only follows from it.",),
+    "timeout": ("If it is slow and not stuck, raise the time limit.",),
+    "abnormal-exit": ("Raise an exception there instead, or run that code in a child process.",),
+}
+_TEXTS: dict[str, Callable[[Evidence, Environment], Iterable[str | None]]] = {
+    "message": lambda e, _: [e.message],
+    "output": lambda e, _: [e.message, e.output],
+    "native_function": lambda e, _: map(name_of, e.native_stack),
+    "native_module": lambda e, _: (frame.module for frame in e.native_stack),
+    "python_frame": lambda e, _: (
+        f"{frame.file}:{frame.function}".replace("\\", "/") for frame in e.python_stack
+    ),
+    "fault_file": lambda e, _: [e.fault_file],
+    "variable": lambda _, env: map("=".join, env.variables.items()),
+    "package": lambda _, env: map("==".join, env.packages.items()),
+    "gpu": lambda _, env: env.gpus,
+}
+_NEWEST_WITHOUT = (
+    ("pni|ssse3|cx16|lahf_lm", "x86-64"),
+    ("sse4_[12]|popcnt", "core2duo"),
+    ("avx|aes|pclmulqdq|xsave", "nehalem"),
+    ("avx2|fma|f16c|bmi[12]|abm|movbe|rdrand", "sandybridge"),
+)
+"""A model that lacks these features. Haswell lacks each of the others."""
+_PACKAGE = r".*[\\/](?:site|dist)-packages[\\/](?!_?pytest\b|pluggy|xdist|execnet)\w+"
+
+
+def explain(
+    evidence: Evidence,
+    kind: Kind,
+    rule: KnownCause | None,
+    environment: Environment,
+    knowledge: Knowledge,
+) -> tuple[str, list[str]]:
+    blamed = blame(evidence.native_stack, knowledge)
+    said = gist(evidence.message)
+    where = _where(evidence, kind, blamed, knowledge)
+    if rule and rule.certain:
+        cause = f"{rule.cause}; it died{where}" if where and evidence.fatal else rule.cause
+        said = gist(matched_line(rule, evidence)) or said
+    elif kind == "cpp-exception" and blamed.destructor and not _unthrown(said):
+        cause = f"A C++ exception escaped the destructor {_describe(blamed.destructor)}"
+        if blamed.culprit and blamed.culprit != blamed.destructor:
+            cause += f"; it was thrown in {_describe(blamed.culprit)}"
+    else:
+        cause = (_what(evidence, kind, environment) + where).removesuffix(",")
+        cause = re.sub(
+            r"; (?:the damage was only noticed|the error surfaced)$|, raised$", "", cause
+        )
+    if name := knowledge.exit_code_names.get(evidence.exit_code or 0):
+        cause += f" (0x{evidence.exit_code:08X}, {name})"
+    if said:
+        cause += f": {said}"
+    elif evidence.log and not (where or evidence.instruction or kind in ("killed", "timeout")):
+        cause += "; the log holds no stack"
+    return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule, environment)
+
+
+def advice_for(advice: list[str], tests: list[str]) -> list[str]:
+    """The advice for a crash that has been found to need all these tests."""
+    alone = next((line for line in advice if line.startswith(_ALONE)), None)
+    if alone is None or len(tests) < 2 or not all(map(_NODE.match, tests)):
+        return advice
+    old, new = alone.removeprefix(_ALONE), f"python -m pytest {shlex.join(map(runnable, tests))}"
+    return [line.replace(old, new) for line in advice if line != alone]
+
+
+def runnable(test: str) -> str:
+    """An id that pytest accepts. Where a parameter is masked, it runs each case of the test."""
+    node = TestId(test)
+    return node.function if MASK in node.parameters and "::" in node.function else test
+
+
+def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
+    if evidence.out_of_memory:
+        return "The kernel killed the process for lack of memory"
+    if kind == "killed" and evidence.signal:
+        return f"The process was killed by {evidence.signal}"
+    if kind == "timeout" and evidence.timeout:
+        return f"The time limit of {evidence.timeout:g} s passed"
+    if kind == "abnormal-exit" and evidence.exit_code is not None and evidence.exit_code < 1 << 30:
+        return f"The process exited with status {evidence.exit_code} before its work was done"
+    if evidence.signal_code in _SENT and evidence.signal != "SIGABRT":
+        return f"{evidence.signal} was sent by a program, not raised by a fault,"
+    if kind == "segfault" and evidence.fault_address is not None:
+        if evidence.fault_address < _NULL_PAGE:
+            return f"A null pointer was used (address {evidence.fault_address:#x})"
+        return f"An invalid memory access (address {evidence.fault_address:#x})"
+    if kind == "cpp-exception" and (what := _unthrown(evidence.message or "")):
+        return what
+    if evidence.signal_code == "FPE_INTDIV":
+        return "An integer division by zero, or of the lowest integer by -1,"
+    if kind == "illegal-instruction" and (instruction := evidence.instruction):
+        missing = [name for name in instruction.requires if name not in environment.cpu_features]
+        if missing and environment.cpu_features:
+            cpu = f" ({environment.cpu})" if environment.cpu else ""
+            return f"`{instruction.text}` needs {_features(missing)}, which this CPU lacks{cpu},"
+        if missing:
+            return (
+                f"An illegal instruction (`{instruction.text}`, which needs {_features(missing)})"
+            )
+        if is_trap(evidence):
+            return f"A deliberate trap (`{instruction.text}`), left by a check or the compiler,"
+        return f"An illegal instruction (`{instruction.text}`)"
+    return _WHAT[kind]
+
+
+def _unthrown(message: str) -> str | None:
+    return next((what for words, what in _UNTHROWN.items() if words in message), None)
+
+
+def _features(names: list[str]) -> str:
+    listed = ", ".join(names)
+    return f"AVX-512 ({listed})" if all(name.startswith("avx512") for name in names) else listed
+
+
+def _where(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> str:
+    innermost, culprit = blamed.innermost, blamed.culprit
+    frame = owner(evidence.python_stack, knowledge)
+    if kind == "stack-overflow" and blamed.cycle:
+        by_python = frame if any(map(is_eval_loop, blamed.cycle)) else None
+        through = _python(by_python) if by_python else _describe(blamed.cycle[0])
+        return f" in a recursion through {through}"
+    if innermost and is_helper(innermost, knowledge) and (culprit or frame):
+        innermost = culprit
+    if innermost and culprit and (culprit != innermost or name_of(culprit)):
+        caller = f", called from {_describe(culprit)}" if culprit != innermost else ""
+        return f" in {_describe(innermost)}{caller}"
+    places = [_describe(innermost)] if innermost else []
+    if frame:
+        places.append(_python(frame))
+    elif main := meanwhile(evidence, knowledge):
+        return f" in {', in '.join([*places, 'another thread'])}, while {_python(main[0])} ran"
+    return f" in {', called from '.join(places)}" if places else ""
+
+
+def _python(frame: PythonFrame) -> str:
+    return f"{frame.function} ({file_of(frame)}:{frame.line or '?'})"
+
+
+def _describe(frame: NativeFrame) -> str:
+    name = short_name(frame)
+    module = "generated code" if frame.generated else frame.module
+    return f"{name} ({module})" if name and module else name or module or "unknown code"
+
+
+def _advice(
+    evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
+) -> list[str]:
+    is_node = _NODE.match(evidence.test or "")
+    rerun = f"python -m pytest {shlex.quote(runnable(evidence.test or ''))}" if is_node else ""
+    rerun = rerun or evidence.command or "COMMAND"
+    if is_node and evidence.log and (test := TestId(evidence.test)).in_file.isidentifier():
+        # A stack shows the test's function, but not its class.
+        rerun = f"python -m pytest {shlex.quote(test.file)} -k {test.name}"
+    known = rule is not None and rule.certain
+    advice = list(rule.advice) if rule else []
+    if rule and not known:
+        advice.insert(0, f"Possible, but not shown: {rule.cause}.")
+    if is_node and not (environment.cpu or "").endswith("emulated"):
+        advice.append(_ALONE + "{rerun}")
+    trap = kind == "illegal-instruction" and is_trap(evidence)
+    if kind == "illegal-instruction" and not trap:
+        advice += older_cpu_checks(evidence, blamed, environment)
+    if evidence.out_of_memory:
+        advice.append("Use less memory or fewer parallel workers, or raise the memory limit.")
+    elif evidence.signal == "SIGPIPE":
+        advice.append("It wrote to a closed pipe or socket; see what undid Python's SIG_IGN.")
+    elif not known:
+        advice += () if trap else _ADVICE.get(kind, ())
+        module = blamed.culprit.module if blamed.culprit else None
+        if module and kind not in ("heap-corruption", "killed"):
+            name, _, version = evidence.distributions.get(module, "").partition("==")
+            what = f"{name}; {module} is from {name} {version}" if name else f"what ships {module}"
+            advice.append(f"Try another version of {what}.")
+        elif blamed.innermost and blamed.innermost.generated and "numba" in environment.packages:
+            advice.append("If Numba compiled it, run it as Python: NUMBA_DISABLE_JIT=1 {rerun}")
+    if evidence.log and evidence.fatal and not evidence.native_stack and kind != "killed":
+        advice.append("Catch it with its native stack: crashsite run -- {rerun}")
+    advice = advice or ["Run it again, to see whether it dies in the same place."]
+    return [line.replace("{rerun}", rerun) for line in advice]
+
+
+def known_cause(
+    evidence: Evidence, kind: Kind, environment: Environment, knowledge: Knowledge
+) -> KnownCause | None:
+    for rule in knowledge.causes:
+        if (
+            (not rule.kinds or kind in rule.kinds)
+            and (not rule.phases or evidence.phase in rule.phases)
+            and rule.free_threaded in (None, environment.free_threaded)
+            and all(
+                any(text and re.search(pattern, text) for text in _TEXTS[f](evidence, environment))
+                for f in PATTERN_FIELDS
+                if (pattern := getattr(rule, f)) is not None
+            )
+        ):
+            return rule
+    return None
+
+
+def matched_line(rule: KnownCause, evidence: Evidence) -> str | None:
+    """The line of earlier output on which the rule rests, if it rests on one."""
+    if rule.output is None or re.search(rule.output, evidence.message or ""):
+        return None
+    lines = (evidence.output or "").splitlines()
+    return next((line for line in lines if re.search(rule.output, line)), None)
+
+
+def is_trap(evidence: Evidence) -> bool:
+    """Whether the instruction is one that every CPU refuses."""
+    return bool(evidence.instruction and evidence.instruction.text.startswith(("ud", "brk")))
+
+
+def older_cpu_checks(evidence: Evidence, blamed: Blame, environment: Environment) -> list[str]:
+    """The commands that show an illegal instruction without the machine that met it."""
+    instruction = evidence.instruction
+    if re.search(r"(?i)arm64|aarch64", environment.platform or ""):
+        return []
+    model = _model(instruction.requires if instruction else [], environment)
+    module = blamed.innermost.module if blamed.innermost else None
+    files = [frame.file for frame in evidence.python_stack]
+    packages = (re.match(_PACKAGE, file) for file in files)
+    path = evidence.fault_file or module or next((found[0] for found in packages if found), "WHEEL")
+    on_windows = (
+        (evidence.exit_code or 0) > 255
+        or (environment.platform or "").lower().startswith("win")
+        or any(re.search(r"(?i)\.(?:dll|pyd)$|^[a-z]:\\", name) for name in [path, *files])
+    )
+    # No quoting keeps these as text in each of Windows' shells.
+    if re.search(r"^-|\{rerun}" + r'|["$`%!\u201c-\u201e]|\\$' * on_windows, path):
+        path = "WHEEL"
+    quoted = f'"{path}"' if on_windows and re.search(r"[^\w.:\\/-]", path) else path
+    quoted = quoted if on_windows else shlex.quote(path)
+    checks = [f"Find all such code: crashsite audit {quoted} --cpu {model}"]
+    if not on_windows:
+        checks.append(f"Meet it on any machine: crashsite run --cpu {model} -- {{rerun}}")
+    return checks
+
+
+def _model(requires: list[str], environment: Environment) -> str:
+    name, _, how = (environment.cpu or "").partition(", ")
+    if how == "emulated" and " " not in name:
+        return name
+    known = environment.cpu_features
+    missing = [feature for feature in requires if feature not in known]
+    if not missing and "sse2" in known:
+        missing = [
+            feature for feature in ("ssse3", "sse4_2", "avx", "avx2") if feature not in known
+        ]
+    models = (m for names, m in _NEWEST_WITHOUT if any(re.fullmatch(names, x) for x in missing))
+    return next(models, "haswell")

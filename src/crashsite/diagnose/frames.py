@@ -1,0 +1,172 @@
+"""Find the frame of a stack to blame, and tell it from those of the system and the test runner."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import takewhile
+from typing import NamedTuple
+
+from crashsite.diagnose.knowledge import BUILT_IN, Knowledge
+from crashsite.model import Evidence, NativeFrame, PythonFrame
+
+_EVAL_LOOP = re.compile(r"_?PyEval_EvalFrame|_TAIL_CALL_")
+TERMINATE = ("terminate", "std::terminate", "std::__terminate", "__cxxabiv1::__terminate")
+_THROW = ("__cxa_throw", "__cxa_rethrow", "_CxxThrowException", "CxxThrowException")
+_TEMPLATE = re.compile(r"(?<=\w)<[^<>]*>")
+_WRAPPED = re.compile(
+    r"(?:std|pybind11|nanobind)::.*?(?<![\w:])(?!std::|pybind11::|nanobind::)"
+    r"([\w:~]+(?:<[^<>()]*>)?)\([^()]*\)(?: const)?::(?:'lambda(\d*)'|\{lambda\([^{}]*#(\d+)\})"
+)
+"""A library's template whose body is a lambda of the function that is named in its arguments."""
+_WAITS = re.compile(
+    r"(?i)[\\/](?:lib|python[\d.]+t?)[\\/](?:(?:threading|queue|selectors|socket|ssl|subprocess)\.py"
+    r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
+)
+"""The standard library's ways to wait and to start work, in which all programs look alike."""
+_RECURSION = 8
+"""A frame that stands this often in a stack belongs to the recursion."""
+
+
+class Blame(NamedTuple):
+    """The frames of a native stack that a diagnosis names."""
+
+    innermost: NativeFrame | None
+    """The innermost frame that is not the system's."""
+    culprit: NativeFrame | None
+    """From there outward, the first frame that is neither CPython's nor a helper.
+
+    The search ends at the bytecode loop: what lies beyond it called Python, not this code.
+    """
+    cycle: list[NativeFrame]
+    """The frames that repeat, one of each."""
+    callers: list[NativeFrame]
+    """The culprit and all that could stand in for it, outward."""
+
+    @property
+    def destructor(self) -> NativeFrame | None:
+        """The innermost, which no C++ exception can leave."""
+        return next((frame for frame in self.callers if "::~" in (name_of(frame) or "")), None)
+
+
+@lru_cache(maxsize=4096)
+def _starts(patterns: tuple[str, ...], text: str | None) -> bool:
+    return text is not None and any(re.match(pattern, text) for pattern in patterns)
+
+
+@lru_cache(maxsize=4096)
+def _holds(patterns: tuple[str, ...], text: str | None) -> bool:
+    return text is not None and any(re.search(pattern, text) for pattern in patterns)
+
+
+def name_of(frame: NativeFrame) -> str | None:
+    return frame.function if frame.trusted else None
+
+
+def short_name(frame: NativeFrame) -> str | None:
+    """Without template arguments, unless they alone tell whose code it is."""
+    name = name_of(frame)
+    if name and (wrapped := _WRAPPED.match(name[:2000])):
+        # LLVM leaves the first lambda unnumbered and goes on from 0; GNU starts at 1.
+        number = wrapped[3] or int(wrapped[2] or -1) + 2
+        return f"{wrapped[1]}::lambda#{number}"
+    while name and (shorter := _TEMPLATE.sub("", name)) != name:
+        name = shorter
+    return name
+
+
+def is_system(frame: NativeFrame, knowledge: Knowledge) -> bool:
+    return not frame.generated and (
+        _starts(knowledge.system_modules, frame.module)
+        or _starts(knowledge.system_functions, name_of(frame))
+        or (
+            frame.module is None
+            and any(_holds(knowledge.system_sources, x) for x in (frame.file, frame.function))
+        )
+    )
+
+
+def is_interpreter(frame: NativeFrame, knowledge: Knowledge) -> bool:
+    if frame.module is None and not frame.generated:
+        return any(_holds(knowledge.interpreter_sources, x) for x in (frame.file, frame.function))
+    return _starts(knowledge.interpreter_modules, frame.module)
+
+
+def is_helper(frame: NativeFrame, knowledge: Knowledge) -> bool:
+    name = name_of(frame)
+    return _holds(knowledge.helper_functions, name) and not _WRAPPED.match((name or "")[:2000])
+
+
+def is_allocator(function: str | None, knowledge: Knowledge) -> bool:
+    return _starts(knowledge.allocator_functions, function)
+
+
+def is_exiting(stack: Sequence[NativeFrame], knowledge: Knowledge = BUILT_IN) -> bool:
+    """Whether the stack shows that the interpreter or the process had begun to exit."""
+    for frame in reversed(stack):
+        if _starts(knowledge.exit_functions, frame.function):
+            return True
+        if (frame.function or "").endswith("dlclose"):
+            return False  # Unloading a library runs the same destructors as an exit.
+    return False
+
+
+def is_eval_loop(frame: NativeFrame) -> bool:
+    return bool(_EVAL_LOOP.match(frame.function or ""))
+
+
+def is_python_noise(frame: PythonFrame, knowledge: Knowledge) -> bool:
+    return _holds(knowledge.python_noise, frame.file)
+
+
+def owner(stack: Sequence[PythonFrame], knowledge: Knowledge) -> PythonFrame | None:
+    """The innermost Python frame that is not the test runner's or the import system's."""
+    return next((frame for frame in stack if not is_python_noise(frame, knowledge)), None)
+
+
+def without_waits(stack: Sequence[PythonFrame]) -> list[PythonFrame]:
+    return [frame for frame in stack if not _WAITS.search(frame.file)]
+
+
+def meanwhile(evidence: Evidence, knowledge: Knowledge) -> list[PythonFrame]:
+    """What the main thread was doing as another one died."""
+    if evidence.main_thread or evidence.stated_kind == "timeout" or not evidence.other_threads:
+        return []
+    stack = without_waits(evidence.other_threads[0].python_stack)
+    return [frame for frame in stack if not is_python_noise(frame, knowledge)]
+
+
+def file_of(frame: PythonFrame) -> str:
+    """The file's name, with its package where that alone says nothing."""
+    return "/".join(re.split(r"[\\/]", frame.file)[-2 if "__init__" in frame.file else -1 :])
+
+
+def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
+    # What `terminate` calls is a crash handler, whichever module installed it.
+    handler = next((i for i, frame in enumerate(stack) if name_of(frame) in TERMINATE), 0)
+    if handler:  # From there to the throw it is the runtime, which may be linked in unnamed.
+        calls = enumerate(takewhile(lambda frame: not is_eval_loop(frame), stack))
+        handler = next((i for i, f in calls if i > handler and name_of(f) in _THROW), handler)
+    # Inlined frames show only with debug information, which must not change the blame.
+    frames = [
+        frame
+        for frame in stack[handler:]
+        if (frame.module or frame.function or frame.generated) and not frame.inlined
+        if not is_system(frame, knowledge)
+    ]
+    callers = []
+    for frame in frames:
+        if is_eval_loop(frame):
+            break
+        if not is_interpreter(frame, knowledge) and not is_helper(frame, knowledge):
+            callers.append(frame)
+    culprit = callers[0] if callers else None
+    return Blame(frames[0] if frames else None, culprit, _cycle(frames), callers)
+
+
+def _cycle(frames: list[NativeFrame]) -> list[NativeFrame]:
+    """CPython's frames repeat in any stack, so beyond the bytecode loop they must fill it."""
+    counts = Counter(frames)
+    if sum(count for count in counts.values() if count >= _RECURSION) < 0.8 * len(frames):
+        counts = Counter(takewhile(lambda frame: not is_eval_loop(frame), frames))
+    return [frame for frame, count in counts.items() if count >= _RECURSION]

@@ -1,0 +1,81 @@
+"""The tables that say what the last message of a process means, as regular expressions."""
+
+import re
+
+from crashsite.model import Kind
+
+STICKY_GPU_ERRORS = (
+    r"(?:CUDA|HIP)\b.{0,80}(?:an illegal (?:memory access|instruction) was encountered"
+    r"|device-side assert triggered|misaligned address|unspecified launch failure"
+    r"|uncorrectable ECC error|the launch timed out)",
+    r"\b(?:cuda|hip)Error(?:IllegalAddress|IllegalInstruction|Assert|MisalignedAddress"
+    r"|LaunchFailure|LaunchTimeout|HardwareStackError|InvalidPc|ECCUncorrectable)\b",
+    r"\bCUDA_ERROR_(?:ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|ASSERT|MISALIGNED_ADDRESS"
+    r"|LAUNCH_FAILED|LAUNCH_TIMEOUT|HARDWARE_STACK_ERROR|INVALID_PC|ECC_UNCORRECTABLE)\b",
+    r"\bHSA_STATUS_ERROR_(?:MEMORY_APERTURE_VIOLATION|MEMORY_FAULT|EXCEPTION)\b",
+    r"Memory access fault by GPU",
+    r"\b(?:UR|ZE)_RESULT_ERROR_DEVICE_LOST\b",
+)
+"""Errors after which each later GPU call in the same process fails too."""
+
+GPU_ERRORS = (
+    *STICKY_GPU_ERRORS,
+    r"Segmentation fault from GPU|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion",
+)
+
+HEAP_ERRORS = (
+    r"(?:free|malloc|realloc|calloc|munmap_chunk|malloc_consolidate|mremap_chunk|_int_\w+"
+    r"|tcache_thread_shutdown)\(\): (?:invalid|double|corrupt|unaligned|unsorted|memory|mismatch"
+    r"|smallbin|largebin|too many|chunks)|double free or corruption \("
+    r"|corrupted (?:double-linked list|size vs\. prev_size)|invalid fastbin entry \("
+    r"|Fatal glibc error: .*alloc|malloc\.c:\d+: \w+: Assertion|_PyMem_Debug\w+: bad "
+    r"|malloc: (?:\*\*\* error for object|Incorrect checksum|Heap corruption|[Dd]ouble free)"
+    r"|Attempt to free invalid pointer"
+)
+OVERWRITTEN_HEAP = r"^(?:[mc]alloc|malloc_consolidate)\(\): |^corrupted "
+"""glibc's words for damage that it meets in blocks other than the one that it was given."""
+
+MESSAGE_KINDS: tuple[tuple[str, Kind], ...] = (
+    *((pattern, "gpu-fault") for pattern in GPU_ERRORS),
+    (r"\b(?:UR|ZE)_RESULT_ERROR_|\bPI_ERROR_|\bHSA_STATUS_ERROR|^Abort was called at", "gpu-fault"),
+    (HEAP_ERRORS, "heap-corruption"),
+    (
+        r"Sanitizer: (?:heap-|use-after-poison|attempting (?:double-)?free|double-free|bad-free"
+        r"|alloc-dealloc-mismatch|new-delete-type-mismatch|container-overflow)",
+        "heap-corruption",
+    ),
+    (r"has overflowed its stack|Cannot recover from stack overflow", "stack-overflow"),
+    (r"Unrecoverable stack overflow|Sanitizer: stack-overflow", "stack-overflow"),
+    (r"Sanitizer: (?:SEGV|access-violation)", "segfault"),
+    (r"Sanitizer: BUS", "bus-error"),
+    (r"Sanitizer: ILL", "illegal-instruction"),
+    (r"Sanitizer: FPE", "arithmetic"),
+    (r"terminate called|terminating (?:due to|with) (?:uncaught|unexpected)", "cpp-exception"),
+    (r"libc\+\+abi\S* terminat|Unhandled exception caught in c10|pure virtual", "cpp-exception"),
+    (r"^Fatal Python error: ", "fatal-python-error"),
+    (r"^symbol lookup error: ", "abnormal-exit"),
+)
+
+_GISTS = (
+    (r"terminate called after throwing an instance of '(.*?)' what\(\):", r"\1:"),
+    (r"^libc\+\+abi\S* terminating .{0,20}exception of type ", ""),
+    (r"^Unhandled exception caught in c10/util/AbortHandler\.h$", ""),
+    (r"^(?:\S+: )?(?:\S*[\\/])?(\S+:\d+): .*?(Assertion [`'].*?['`] failed)\.?", r"\2 at \1."),
+    (r"^(Assertion failed: .*), function .*, file (?:.*/)?(\S+), line (\d+)", r"\1 at \2:\3"),
+    (r"^(?:\S*[\\/])?(\S+:\d+): (Check failed: )", r"\1: \2"),
+    (r"(?<=[\w>])\((?:[\w:<>*& ]{1,80}, ){4,40}[\w:<>*& ]{1,80}\)(?= const|::|>| at )", "(...)"),
+    (r"^==\d+== ?ERROR: (.*?)(?: on (?:unknown )?address .*| on 0x.*)?$", r"\1"),
+    (r"^thread '[^']*'(?: \(\d+\))? panicked at", "panicked at"),
+    (r"^Fatal Python error: |^\[?F\d{4,8} [\d:.]+ +\d+ |\[PG ID .*?\] ", ""),
+)
+"""Substitutions that cut a message down to the part that says what went wrong."""
+
+_LONGEST_GIST = 400
+
+
+def gist(message: str | None) -> str:
+    """The message on one line, without the parts that each message of its sort has."""
+    text = " ".join((message or "")[:4000].split())
+    for pattern, replacement in _GISTS:
+        text = re.sub(pattern, replacement, text)
+    return text[:_LONGEST_GIST]

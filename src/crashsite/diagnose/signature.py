@@ -1,0 +1,122 @@
+"""Compute a crash's signature, which is the text that equal crashes share.
+
+A key names the fewest frames that make it specific. More frames would split one bug by the
+route that led to it; fewer would merge all that ends in `abort` or `free`.
+"""
+
+import re
+from typing import NamedTuple
+
+from crashsite.diagnose.frames import (
+    Blame,
+    file_of,
+    is_eval_loop,
+    is_helper,
+    is_interpreter,
+    meanwhile,
+    name_of,
+    owner,
+    short_name,
+    without_waits,
+)
+from crashsite.diagnose.knowledge import Knowledge
+from crashsite.diagnose.messages import gist
+from crashsite.model import Evidence, Kind, NativeFrame, Strength
+
+_ARBITRARY_STACK = ("killed", "gpu-fault")
+"""Kinds whose native stack shows only where the process happened to be."""
+_MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib|exe).*)?$")
+_VARIABLE = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z\d])\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
+
+
+class Keys(NamedTuple):
+    signature: str
+    strength: Strength
+    native: str | None
+    python: str | None
+    former: str | None = None
+    """The signature under which earlier versions recorded this crash, if that is another."""
+
+
+def without_varying_parts(message: str) -> str:
+    """Without the numbers, addresses and folders that change from run to run."""
+    return _VARIABLE.sub("_", message)
+
+
+def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> Keys:
+    native = python = None
+    if kind not in _ARBITRARY_STACK and (
+        labels := _native_labels(evidence, kind, blamed, knowledge)
+    ):
+        native = f"{kind}: {' < '.join(labels)}"
+    stack = evidence.python_stack
+    if kind == "timeout":
+        stack = without_waits(stack)
+    elif not without_waits(stack):
+        stack = meanwhile(evidence, knowledge) or stack
+    if kind != "killed" and (frame := owner(stack, knowledge)):
+        python = f"{kind}: {file_of(frame)}:{frame.function}"
+        if kind == "exception" and evidence.message:
+            python += f" raised {evidence.message.partition(':')[0]}"
+
+    if native:
+        # Heap damage is found far from where it was done.
+        return Keys(native, "medium" if kind == "heap-corruption" else "strong", native, python)
+    if python:
+        return Keys(python, "medium", None, python)
+    said = without_varying_parts(gist(evidence.message))[:100]
+    code = evidence.exit_code
+    status = None if code is None else knowledge.exit_code_names.get(code, f"status {code}")
+    how = said or evidence.signal or status or "no details"
+    if blamed.innermost and blamed.innermost.module and kind not in _ARBITRARY_STACK:
+        how += f" from {module_name(blamed.innermost)}"
+    place = evidence.test or evidence.phase
+    where = f" in {place}" if place else ""
+    if kind == "killed" and evidence.out_of_memory:
+        return Keys(f"{kind}: out of memory{where}", "weak", None, None, f"{kind}: {how}{where}")
+    return Keys(f"{kind}: {how}{where}", "weak", None, None)
+
+
+def _native_labels(
+    evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge
+) -> list[str]:
+    if kind == "stack-overflow" and blamed.cycle:
+        # Which frame of the cycle hit the limit is chance, so they are sorted.
+        if any(is_eval_loop(frame) for frame in blamed.cycle):
+            return []
+        return sorted({label for frame in blamed.cycle if (label := _label(frame))})[:3]
+
+    innermost, culprit = blamed.innermost, blamed.culprit
+    if culprit and culprit.function and not culprit.trusted:
+        # Its name is only the nearest export, so a caller whose name is known stands in.
+        named = next(filter(name_of, blamed.callers), None)
+        culprit = (blamed.destructor if kind == "cpp-exception" else None) or named or culprit
+    frames = [culprit] if culprit else []
+    if kind == "timeout":
+        # A loop is stopped at any of its addresses.
+        frames = [frame for frame in frames if name_of(frame)]
+    elif culprit is None and innermost and kind != "abnormal-exit":
+        generic = is_eval_loop(innermost) or is_helper(innermost, knowledge)
+        if name_of(innermost) and not generic and "ffi" not in (innermost.module or ""):
+            frames = [innermost]
+    elif culprit and kind == "abort" and not name_of(culprit):
+        # A nameless caller of abort may be a helper that all of a library's checks share.
+        outer = evidence.native_stack[evidence.native_stack.index(culprit) + 1 :]
+        callers = [f for f in outer if not f.inlined and not is_helper(f, knowledge)][:1]
+        frames += [frame for frame in callers if not is_interpreter(frame, knowledge)]
+    return [label for frame in frames if (label := _label(frame))]
+
+
+def module_name(frame: NativeFrame) -> str:
+    module = _MODULE_TAIL.sub("", frame.module or "", count=1)
+    return re.sub(r"^(?:lib)?python[\d.]*[dmt]*$", "python", module)
+
+
+def _label(frame: NativeFrame) -> str | None:
+    """The frame in a form that holds across load addresses, Python versions and wheel builds."""
+    module = module_name(frame)
+    if name := short_name(frame):
+        return f"{module}!{name}" if module else name
+    if module and frame.function is None and frame.offset is not None:
+        return f"{module}+{frame.offset:#x}"
+    return None

@@ -1,0 +1,160 @@
+"""The record of one crash: what was seen of it, its diagnosis, and the JSON that holds it."""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from crashsite.model.environment import Environment
+
+Kind = Literal[
+    "segfault",
+    "bus-error",
+    "illegal-instruction",
+    "arithmetic",
+    "abort",
+    "heap-corruption",
+    "stack-overflow",
+    "cpp-exception",
+    "fatal-python-error",
+    "gpu-fault",
+    "killed",
+    "timeout",
+    "abnormal-exit",
+    "exception",
+]
+Phase = Literal["collection", "setup", "call", "teardown", "exit"]
+Strength = Literal["strong", "medium", "weak"]
+Role = Literal["main", "worker", "child"]
+RECORD_MARK = "crashsite-record/1 "
+MASK = "<redacted>"
+"""What stands in a record in place of a secret."""
+
+
+class PythonFrame(Struct, frozen=True):
+    file: str
+    line: int | None
+    function: str
+
+
+class NativeFrame(Struct, frozen=True):
+    module: str | None
+    """File name, without its folder."""
+    function: str | None = None
+    """Demangled, without parameters."""
+    offset: int | None = None
+    """From the start of `function`, or from the module's base where there is no name."""
+    trusted: bool = False
+    """Whether `function` is known to hold the address, and is not just the nearest export."""
+    file: str | None = None
+    line: int | None = None
+    inlined: bool = False
+    generated: bool = False
+    """Whether it is code in no file, as a JIT compiler makes."""
+    module_id: str | None = None
+    """Which build of the module this is: an ELF build id, or a PE file's timestamp and size."""
+    module_offset: int | None = None
+    """From the module's base. With `module_id`, it lets the frame be named later."""
+
+
+class Instruction(Struct, frozen=True):
+    text: str
+    requires: list[str] = []
+    """CPU features, spelled as in /proc/cpuinfo."""
+
+
+class LineHash(Struct, frozen=True):
+    """What identifies a line of source, though it may move."""
+
+    text: int
+    calls: int | None
+    file: int
+
+
+class ThreadStack(Struct):
+    python_stack: list[PythonFrame] = []
+    native_stack: list[NativeFrame] = []
+
+
+class Evidence(Struct, kw_only=True):
+    """What a live process or a log showed. It holds no conclusions."""
+
+    fatal: bool = True
+    test: str | None = None
+    phase: Phase | None = None
+    message: str | None = None
+    python_stack: list[PythonFrame] = []
+    native_stack: list[NativeFrame] = []
+    instruction: Instruction | None = None
+
+    stated_kind: Kind | None = None
+    """The kind, where the source states it outright (a timer fired, a guard page was hit)."""
+    signal: str | None = None
+    signal_code: str | None = None
+    """The kernel's reason, such as SEGV_MAPERR; SI_USER and SI_TKILL mean that it was sent."""
+    exit_code: int | None = None
+    """The exit status, or a Windows exception code as an unsigned number."""
+    fault_address: int | None = None
+    fault_file: str | None = None
+    """The file that is mapped at `fault_address`, or that holds an illegal instruction."""
+    timeout: float | None = None
+    """The limit in seconds that was passed."""
+    out_of_memory: bool = False
+    main_thread: bool | None = None
+    other_threads: list[ThreadStack] = []
+    """Where no thread caused the death, as in a hang; else the main one, if another died."""
+    distributions: dict[str, str] = {}
+    """What installed each module of the native stack, as `name==version`."""
+    command: str | None = None
+    """The shell line that `run` was given, where the crash is in no test."""
+    role: Role | None = None
+    """`worker` runs tests for pytest-xdist; `child` was started by a test or a Python program."""
+    pid: int | None = None
+    output: str | None = None
+    """The last few lines that were printed before the death, where warnings tell of its cause."""
+    minidump: str | None = None
+    """The file that `run --dump` wrote."""
+    log: str | None = None
+    """The file that this was read from."""
+    line_hashes: dict[str, LineHash] = {}
+    """Of the lines of `python_stack`, by `function:line`, where `run` could read them."""
+
+
+class Crash(Evidence, kw_only=True):
+    """Evidence with its diagnosis, which can be recomputed from it."""
+
+    kind: Kind
+    native_module: str | None
+    cause: str
+    advice: list[str]
+    signature: str
+    strength: Strength
+    group: str
+    """A short id that derives from the signature, before any secret in that is masked."""
+    native_key: str | None
+    python_key: str | None
+    known_issue: str | None = None
+    """Where the project tracks it, if its pyproject.toml lists the signature."""
+    aliases: list[str] = []
+    """Other ids that this crash has had, which a user may have written down."""
+    environment: Environment | None = None
+    """That of the process that died, where it differs from the run's."""
+
+
+class Findings(Struct, kw_only=True):
+    schema: int = 1
+    crashes: list[Crash] = []
+    notes: list[str] = []
+    """What a reader must know besides: what was lost, or could not be seen."""
+    command: list[str] | None = None
+    exit_status: int | None = None
+    """None until the run has ended."""
+    environment: Environment | None = None
+    unread: list[str] | UnsetType = UNSET
+    """The files that were not read, or not to their end. Left out if there are none."""
+
+
+class Record(Struct):
+    """One crash as `run` prints it in a CI log, after `RECORD_MARK`."""
+
+    crash: Crash
+    environment: Environment | None = None

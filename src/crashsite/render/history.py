@@ -1,0 +1,217 @@
+"""Rank groups, and describe their trends and experiments in lines that every format shows."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+
+from crashsite.diagnose import advice_for
+from crashsite.model import (
+    Bisection,
+    Coverage,
+    Crash,
+    Factor,
+    Job,
+    Point,
+    Reproduction,
+    Subject,
+    TestId,
+    Trend,
+    Verification,
+)
+from crashsite.render.text import at_least, count_of, first_few, minute, percent, printable
+
+PARTLY_READ = "Some of the input was not read, and may hold a crash. The rest shows none."
+
+
+def no_crash(coverage: Coverage) -> str:
+    """What to say of a store without a crash. It claims nothing about logs that were not read."""
+    if not coverage.missing:
+        verdict = "No crash found." if coverage.jobs else "No log has been read."
+    else:
+        verdict = PARTLY_READ if coverage.scanned else "No log was read to its end."
+    return f"{verdict} {coverage_line(coverage)}"
+
+
+def coverage_line(coverage: Coverage) -> str:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in coverage.reasons.items())
+    jobs = count_of(coverage.jobs, "job")
+    line = f"{jobs}: {coverage.scanned:,} scanned, {coverage.missing:,} missing"
+    return printable(f"{line} ({reasons}). A missing log is not a pass." if reasons else f"{line}.")
+
+
+def context(job: Job) -> str:
+    """Why a job ran, as in `#2947` or `scheduled on main`."""
+    if job.pull_request:
+        return f"#{job.pull_request}"
+    event = "scheduled" if job.event == "schedule" else job.event
+    return " on ".join(filter(None, (event, job.branch)))
+
+
+def next_command(found: Subject) -> str:
+    """A search for the commit where there is a window, and else for a reproducer."""
+    trend = found.trend
+    test = TestId(next(iter(trend.tests), ""))
+    if test.file.endswith(".py") and not test.startswith("-"):
+        tests = [str(test)]
+    else:
+        tests = [f"-k={test.name}"] if test else []
+    words, command = ["repro"], ["pytest", *tests]
+    if not test and (local := [o.job.command for o in found.occurrences if o.job.command]):
+        command = local[-1]
+    if trend.regression and trend.last_good and trend.first_bad:
+        good, bad = trend.last_good.commit, trend.first_bad.commit
+        moved = [window for window in trend.regression.dependencies if window.good != window.bad]
+        if good and bad and good != bad:
+            words = ["bisect", "--good", good, "--bad", bad]
+        elif moved:
+            words = [
+                "bisect",
+                "--repo",
+                moved[0].name,
+                "--good",
+                moved[0].good,
+                "--bad",
+                moved[0].bad,
+            ]
+    return shlex.join(["crashsite", *words, "--match", found.id, "--", *command])
+
+
+def factor_line(factor: Factor) -> str:
+    """It never says that a factor is needed: only how rare the crash is without it."""
+    return (
+        f"{factor.name} {factor.value}: {factor.crashed:,} of {factor.jobs:,} jobs crashed; "
+        f"without it {factor.crashed_without:,} of {factor.jobs_without:,}, "
+        f"so up to {percent(factor.bound_without)} may (p = {max(factor.p, 1e-300):.1g})"
+    )
+
+
+def trend_rows(trend: Trend, verbose: bool) -> dict[str, list[str]]:
+    tests = [f"{test} ({count})" for test, count in trend.tests.items()]
+    rows = {"tests": tests if verbose else first_few(tests)}
+    if trend.first_seen:
+        times = dict.fromkeys(map(minute, (trend.first_seen, trend.last_seen)))
+        rows["seen"] = [" to ".join(times) + " UTC"]
+    if rate := trend.rate:
+        interval = f"95% interval {percent(rate.low)} to {percent(rate.high)}"
+        jobs = f"{rate.crashed:,} of {rate.jobs:,} {trend.compared_with}"
+        rows["rate"] = [f"{percent(rate.value)} ({interval}): {jobs}"]
+        rows["factors"] = list(_factors(trend.factors)) or ["none that the data support"]
+    if (regression := trend.regression) and trend.last_good and trend.first_bad:
+        rows["last good"] = [_point(trend.last_good)]
+        if (clean := regression.latest_clean).commit != trend.last_good.commit:
+            rows["last good"].append(f"clean up to {(clean.commit or '')[:10]}, perhaps by luck")
+        since = f"then {regression.rate.crashed:,} of {regression.rate.jobs:,} jobs"
+        rows["first bad"] = [_point(trend.first_bad), f"{since} on {regression.branch} crashed"]
+        if regression.clean_since:
+            rows["first bad"][1] += f"; the {regression.clean_since:,} after the last one did not"
+        rows["window"] = [*filter(None, [regression.compare_url])] + [
+            f"{window.name} stayed at {window.good}"
+            if window.good == window.bad
+            else f"{window.name} {window.good}..{window.bad}  {window.url or ''}".rstrip()
+            for window in regression.dependencies
+        ]
+        rows["symptom"] = [
+            f"{'changed to' if at else 'began as'} {symptom.signature} at {_point(symptom.first)}"
+            for at, symptom in enumerate(regression.symptoms)
+        ]
+    return rows
+
+
+def _factors(factors: list[Factor]) -> Iterator[str]:
+    told: set[str] = set()
+    for factor in factors:
+        if f"{factor.name} {factor.value}" not in told:
+            yield factor_line(factor)
+            if factor.confounded_with:
+                yield f"  cannot be told apart from {'; '.join(factor.confounded_with)}"
+                yield f"  to separate them, run {factor.separate_by}"
+            told.update(factor.confounded_with)
+
+
+def _point(point: Point) -> str:
+    pins = "".join(f", {name} {commit[:10]}" for name, commit in point.dependencies.items())
+    return f"{(point.commit or '')[:10]}{pins}  {minute(point.time)}  {point.url or ''}".rstrip()
+
+
+def reproduction(subject: Subject | None) -> Reproduction | None:
+    return subject.result("repro", Reproduction) if subject else None
+
+
+def advice(crash: Crash, subject: Subject | None) -> list[str]:
+    repro = reproduction(subject)
+    return advice_for(crash.advice, repro.tests if repro else [])
+
+
+def experiment_rows(subject: Subject) -> dict[str, list[str]]:
+    rows = {}
+    if repro := reproduction(subject):
+        rows["repro"] = _reproduced(repro)
+    if bisect := subject.result("bisect", Bisection):
+        rows["bisect"] = _bisected(bisect)
+    if verify := subject.result("verify", Verification):
+        word = {True: "fixed", False: "not fixed", None: "inconclusive"}[verify.fixed]
+        effort = _effort(verify.runs, verify.confidence if verify.fixed else None)
+        rows["verify"] = [f"{word} ({effort})" + f": {verify.reason}" * bool(verify.reason)]
+    return rows
+
+
+def _reproduced(found: Reproduction) -> list[str]:
+    lines = [f"{found.crashed:,} of {count_of(found.runs, 'run')} crashed"]
+    if found.interval:
+        lines[0] += f" (95% interval {' to '.join(map(percent, found.interval))})"
+    if seen := found.confirmed:
+        lines.append(f"with the reproducer, {seen.crashed:,} of {seen.runs:,}")
+    lines += [
+        f"only with {name} = {', '.join(values)}" for name, values in found.parameters.items()
+    ]
+    for each in found.amplifiers:
+        if each.finding:
+            lines.append(f"{each.name} found {each.finding}")
+        elif each.raises_rate:
+            lines.append(f"more often with {each.how}: {each.crashed:,} of {each.runs:,}")
+    return lines
+
+
+def _bisected(found: Bisection) -> list[str]:
+    effort = _effort(found.runs, found.confidence)
+    if found.first_bad:
+        title = found.titles.get(found.first_bad)
+        lines = [f"first bad {found.first_bad}{f': {title}' if title else ''} ({effort})"]
+    else:
+        lines = [f"the first bad is one of {', '.join(found.candidates)} ({effort})"]
+    lines += [f"last good {found.last_good}"] * bool(found.last_good)
+    return lines + [
+        f"{d.name} changed from {d.a or 'none'} to {d.b or 'none'}" for d in found.differences
+    ]
+
+
+def _effort(runs: int, confidence: float | None) -> str:
+    return count_of(runs, "run") + (f", confidence {at_least(confidence)}" if confidence else "")
+
+
+def by_harm(crashes: Iterable[Crash]) -> list[list[Crash]]:
+    """The groups of one run or log. Of equals, the earlier comes first."""
+    groups: dict[str, list[Crash]] = {}
+    for crash in sorted(crashes, key=lambda crash: crash.role == "child"):
+        groups.setdefault(crash.group, []).append(crash)
+    return sorted(
+        groups.values(),
+        key=lambda group: (group[0].role == "child", group[0].strength == "weak", -len(group)),
+    )
+
+
+def jobs_hit(subject: Subject) -> int:
+    return len({each.job.key for each in subject.occurrences})
+
+
+def ranked(subjects: Iterable[Subject]) -> list[Subject]:
+    """The groups of a store, by the jobs that each hit. Of equals, the more recent comes first."""
+    return sorted(
+        subjects,
+        key=lambda s: (
+            s.crash.role != "child",
+            jobs_hit(s),
+            s.trend.count,
+            s.trend.last_seen or "",
+        ),
+        reverse=True,
+    )

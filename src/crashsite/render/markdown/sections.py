@@ -1,0 +1,238 @@
+"""The sections of a draft or a job summary: the crash, its history and its experiments."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from crashsite.diagnose import Knowledge, gist, is_python_noise
+from crashsite.model import Case, Crash, Environment, Likeness, Subject, TestId
+from crashsite.render.environments import environment_rows
+from crashsite.render.history import (
+    context,
+    coverage_line,
+    experiment_rows,
+    reproduction,
+    trend_rows,
+)
+from crashsite.render.markdown.markup import Markup, bullets, folded, joined
+from crashsite.render.stacks import native_line, python_line, relevant_frames, without_repeats
+from crashsite.render.text import LINKED_ROWS, count_of, minute, requoted
+
+_FRAMES, _MESSAGE_LINES, _THREADS = 8, 8, 4
+_NAMES = {
+    "arithmetic": "Arithmetic fault",
+    "cpp-exception": "Uncaught C++ exception",
+    "fatal-python-error": "Fatal Python error",
+    "gpu-fault": "GPU fault",
+    "exception": "Hidden exception",
+}
+"""As people search for them, where that is not the kind itself."""
+_SEARCHED_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGKILL")
+_COMMAND = re.compile(
+    r"(.*?): ([A-Z_]+=\S+ .*|(?:python|crashsite|valgrind|ulimit|dmesg|pip|df|COMMAND)\b.*)"
+)
+_OPEN_ROWS = 10
+
+
+def title(crash: Crash) -> list[tuple[str, str]]:
+    """Our words and the crash's names, in pairs."""
+    name = _NAMES.get(crash.kind, crash.kind.replace("-", " ").capitalize())
+    needs = crash.instruction.requires if crash.instruction else []
+    wide = crash.kind == "illegal-instruction" and any(x.startswith("avx512") for x in needs)
+    if how := "AVX-512" if wide else crash.signal in _SEARCHED_SIGNALS and crash.signal:
+        name += f" ({how})"
+    place = (crash.native_key or crash.python_key or "").partition(": ")[2].partition(" < ")[0]
+    module, function = (
+        place.split("!", 1) if re.match(r"[^:!]+(?<!operator)!", place) else ("", place)
+    )
+    test = TestId(crash.test).name
+    parts = {"in": function or crash.native_module or "", "of": module}
+    parts["during"] = "" if function.endswith(f":{test}") else test
+    parts["with"] = "" if place else gist(crash.message)
+    named = [(name, ""), *((word, text[:70]) for word, text in parts.items() if text)]
+    return named + [("at interpreter exit", "")] * (crash.phase == "exit")
+
+
+def heading(md: Markup, crash: Crash) -> str:
+    return " ".join(f"{words} {md.code(name)}".strip() for words, name in title(crash))
+
+
+def opening(md: Markup, crash: Crash) -> str:
+    """Why it died, where, and what it said."""
+    phase = f" ({crash.phase})" * bool(crash.phase)
+    code = crash.exit_code
+    how = crash.signal or (code and (f"0x{code:08X}" if code > 255 else f"exit status {code}"))
+    instruction = ""
+    if crash.instruction and crash.kind == "illegal-instruction":
+        needs = md.code(", ".join(crash.instruction.requires))
+        instruction = md.code(crash.instruction.text) + f", which needs {needs}" * bool(needs)
+    facts = {
+        "Known issue": md.link(md.code(crash.known_issue), crash.known_issue),
+        "Test": crash.test and md.code(crash.test) + phase,
+        "Kind": f"{crash.kind}{', ' if how else ''}{md.prose(how or '')}",
+        "Process": {"child": "a child of the test", "worker": "a worker"}.get(crash.role or ""),
+        "Instruction": instruction,
+        "Signature": f"{md.code(crash.signature)} ({crash.strength})",
+        "Group": md.code(crash.group),
+    }
+    lines = (crash.message or "").splitlines()
+    return joined(
+        f"**Cause:** {md.prose(crash.cause)}",
+        bullets(f"**{label}:** {text}" for label, text in facts.items() if text),
+        md.block(lines[:_MESSAGE_LINES]),
+        folded("The rest of the message", md.block(lines[_MESSAGE_LINES:])),
+    )
+
+
+def frames(md: Markup, crash: Crash, knowledge: Knowledge) -> str:
+    """Those that matter."""
+    python = [frame for frame in crash.python_stack if not is_python_noise(frame, knowledge)]
+    stacks = {
+        "Native": without_repeats(map(native_line, relevant_frames(crash.native_stack, knowledge))),
+        "Python": without_repeats(map(python_line, python)),
+    }
+    return joined(
+        *(
+            joined(f"{name}, innermost first:", md.block(lines[:_FRAMES]))
+            for name, lines in stacks.items()
+            if lines
+        )
+    )
+
+
+def whole_stacks(md: Markup, crash: Crash) -> str:
+    stacks = [("Whole native stack", [*map(native_line, crash.native_stack)])]
+    stacks.append(("Whole Python stack", [*map(python_line, crash.python_stack)]))
+    for thread in crash.other_threads[: min(_THREADS, md.rows // 20)]:
+        lines = [*map(native_line, thread.native_stack), *map(python_line, thread.python_stack)]
+        stacks.append(("Another thread", lines))
+    return joined(
+        *(
+            folded(f"{name} ({len(lines)} frames)", md.block(without_repeats(lines)))
+            for name, lines in stacks
+        ),
+        folded("Last output", md.block((crash.output or "").splitlines()[-md.rows :])),
+    )
+
+
+def advice(md: Markup, lines: Sequence[str]) -> str:
+    def item(line: str) -> str:
+        if match := _COMMAND.fullmatch(line.replace("\n", " ")):
+            fits = len(command := requoted(match[2])) <= 5 * md.width
+            return f"{md.prose(match[1])}: {md.code(command, 5)}" * fits
+        return md.prose(line)
+
+    return bullets(map(item, md.few(lines, 10)))
+
+
+def environment(md: Markup, found: Environment | None) -> str:
+    if found is None:
+        return ""
+    rows = [(name, md.code(text, 2)) for name, text in environment_rows(found).items()]
+    packages = [f"{name}=={version}" for name, version in found.packages.items()]
+    wide = md._replace(rows=md.rows * 3)
+    return joined(
+        md.table(("Item", "Value"), rows),
+        folded(f"Packages ({len(packages)})", wide.block(packages)),
+        folded("Build", md.block([f"{name}: {text}" for name, text in found.build.items()])),
+    )
+
+
+def reproducer(md: Markup, case: Case) -> str:
+    found = reproduction(case.history)
+    if found and (found.reproducer or found.tests) and (found.crashed or found.confirmed):
+        tests = [test for test in found.tests if test[:1] not in "-@"]
+        command = md.command(found.reproducer or shlex.join(["python", "-m", "pytest", *tests]))
+        listed = md.block(found.tests) if len(found.tests) > 1 or not command else ""
+        return joined(command, listed and "It takes these tests, in this order:", listed)
+    if case.command and (command := md.command(shlex.join(case.command))):
+        return joined("It happened in this command:", command)
+    test = md.code(case.crash.test)
+    return test and f"No reproducer is confirmed. It happened in {test}."
+
+
+def experiments(md: Markup, history: Subject | None) -> str:
+    return _rows(md, experiment_rows(history)) if history else ""
+
+
+def trend(md: Markup, history: Subject | None) -> str:
+    """The rate, the factors, and when it began."""
+    if history is None:
+        return ""
+    blocks = [_rows(md, trend_rows(history.trend, False))]
+    if family := history.family:
+        whole = f"{count_of(family.count, 'crash', 'es')} in {len(family.groups)} groups"
+        blocks.append(f"These may be one bug ({md.code(family.id)}, {whole}):")
+        blocks.append(bullets(map(md.prose, md.few(family.reasons, 5))))
+        if family.id == history.id:
+            rows = [(md.code(g.id), str(g.count), md.code(g.signature)) for g in history.groups]
+            blocks.append(md.table(("Group", "Crashes", "Signature"), rows[: md.rows]))
+        elif family.rate:
+            blocks += ["Taken together:", _rows(md, trend_rows(family, False))]
+    if history.coverage.jobs:
+        blocks.append(f"Coverage: {md.prose(coverage_line(history.coverage))}")
+    return joined(*blocks)
+
+
+def _rows(md: Markup, rows: dict[str, list[str]]) -> str:
+    items = []
+    for label, lines in rows.items():
+        texts = [md.prose(line, links=label in LINKED_ROWS) for line in md.few(lines, 12)]
+        if texts := list(filter(None, texts)):
+            lead = "\n  - " if len(texts) > 1 else " "
+            items.append(f"**{label.capitalize()}:**{lead}{lead.join(texts)}")
+    return bullets(items)
+
+
+def occurrences(md: Markup, case: Case) -> str:
+    """Newest first. Where the store does not have the crash, those of its own run or log."""
+    head: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    if case.history:
+        head, every = ("Date UTC", "Context", "SHA", "Job", "Test", "Log"), case.history.occurrences
+        count = len(every)
+        rows = [
+            (
+                minute(each.time),
+                md.code(context(each.job)),
+                md.code((each.job.commit or "")[:7]),
+                md.code(each.job.name) + f" attempt {each.job.attempt}" * (each.job.attempt > 1),
+                md.code(each.test),
+                md.link("log", each.job.url),
+            )
+            for each in every[: -md.rows - 1 : -1]
+        ]
+    else:
+        same = [crash for crash in case.crashes if crash.group == case.crash.group]
+        head, count = ("Test", "Log"), len(same)
+        rows = [(md.code(c.test), md.code(c.log)) for c in same[: md.rows] if count > 1]
+    left = f"And {count - len(rows):,} more." * (0 < len(rows) < count)
+    more = md.table(head, rows[_OPEN_ROWS:])
+    return joined(
+        md.table(head, rows[:_OPEN_ROWS]),
+        folded(f"{count - _OPEN_ROWS:,} more", more, left) if more else left,
+    )
+
+
+def comparisons(md: Markup, found: Sequence[Likeness], most: int, *, opened: int) -> str:
+    blocks = []
+    for at, each in enumerate(found[: min(most, md.rows)]):
+        word = {"same": "Same** as", "related": "Related** to", "different": "Different** from"}
+        known = md.link("known issue", each.known_issue)
+        source = md.code(each.source) + f", {known}" * bool(known)
+        named = f"{md.code(each.signature)} ({source})"
+        blocks.append(f"**{word[each.verdict]} {named}: {md.prose(each.reason)}.")
+        rows = [
+            (
+                side.name,
+                md.code(side.this) or "unknown",
+                md.code(side.other) or "unknown",
+                ("yes" if side.this == side.other else "no") * bool(side.this and side.other),
+            )
+            for side in each.evidence
+        ]
+        table = md.table(("Evidence", "This crash", "That one", "Equal"), rows)
+        blocks.append(table if at < opened else folded("Evidence", table))
+    if left := len(found) - len(blocks) // 2:
+        blocks.append(f"And {left:,} more, none of them closer.")
+    return joined(*blocks)

@@ -1,0 +1,191 @@
+"""Format crashes and groups for a terminal: the output of `run`, `explain`, `groups`, `show`."""
+
+import shlex
+from collections.abc import Sequence
+
+from click import style
+from msgspec.structs import replace
+
+from crashsite.diagnose import (
+    BUILT_IN,
+    Knowledge,
+    is_python_noise,
+    meanwhile,
+)
+from crashsite.model import Crash, Overview, Subject, Trend
+from crashsite.render.history import (
+    advice,
+    context,
+    coverage_line,
+    experiment_rows,
+    next_command,
+    no_crash,
+    trend_rows,
+)
+from crashsite.render.stacks import (
+    FRAMES,
+    native_line,
+    python_line,
+    relevant_frames,
+    without_repeats,
+)
+from crashsite.render.text import count_of, first_few, minute, printable, row
+
+_GROUPS, _OCCURRENCES = 10, 25
+
+
+def headline(crash: Crash) -> str:
+    who = {"child": " of a child process", "worker": " of a worker"}.get(crash.role or "", "")
+    how = f" ({crash.signal})" if crash.signal else ""
+    if crash.test:
+        where = f" in {crash.test}" + (f" ({crash.phase})" if crash.phase else "")
+    else:
+        where = {"exit": " at interpreter exit", "collection": " in collection"}.get(
+            crash.phase or "", ""
+        )
+    return printable(f"{crash.kind}{how}{who}{where}")
+
+
+def describe(crash: Crash, *, verbose: bool = False, knowledge: Knowledge = BUILT_IN) -> str:
+    """The body of a crash's report, as plain text."""
+    instruction = []
+    if crash.instruction and (verbose or crash.kind == "illegal-instruction"):
+        needs = ", ".join(crash.instruction.requires)
+        instruction = [crash.instruction.text + (f"  (needs {needs})" if needs else "")]
+    python = [f for f in crash.python_stack if verbose or not is_python_noise(f, knowledge)]
+    native = crash.native_stack if verbose else relevant_frames(crash.native_stack, knowledge)
+    limit = None if verbose else FRAMES
+    rows = {
+        "cause": [crash.cause],
+        "known": [crash.known_issue] if crash.known_issue else [],
+        "message": (crash.message or "").splitlines()[: None if verbose else 4],
+        "executing": instruction,
+        "native": without_repeats(map(native_line, native))[:limit],
+        "python": without_repeats(map(python_line, python))[:limit],
+        "meanwhile": without_repeats(map(python_line, meanwhile(crash, knowledge)))[:limit],
+        "signature": [f"{crash.signature}  [{crash.group}, {crash.strength}]"],
+        "next": crash.advice,
+    }
+    return "\n".join(row(label, lines) for label, lines in rows.items() if lines)
+
+
+def summary(
+    crashes: Sequence[Crash],
+    notes: Sequence[str] = (),
+    *,
+    verbose: bool = False,
+    knowledge: Knowledge = BUILT_IN,
+    name_logs: bool = False,
+) -> str:
+    """Each distinct crash once, with its count. Styled for `click.echo`."""
+    groups: dict[tuple[str, bool], list[Crash]] = {}
+    for crash in crashes:
+        groups.setdefault((crash.signature, crash.role == "child"), []).append(crash)
+    blocks = []
+    for first, *others in groups.values():
+        count = f", {len(others) + 1} times" if others else ""
+        lines = [style(f"crashsite: {headline(first)}{count}", fg="red", bold=True)]
+        lines.append(describe(first, verbose=verbose, knowledge=knowledge))
+        tests = list(dict.fromkeys(c.test for c in others if c.test and c.test != first.test))
+        if tests:
+            lines.append(row("also in", tests if verbose else first_few(tests)))
+        if name_logs:
+            logs = list(dict.fromkeys(crash.log or "" for crash in (first, *others)))
+            lines.append(row("log", logs if verbose else first_few(logs)))
+        blocks.append("\n".join(lines))
+    if notes:
+        blocks.append("\n".join(f"crashsite: {printable(note)}" for note in notes))
+    return "\n\n".join(blocks)
+
+
+def overview(found: Overview, *, store: str | None = None, verbose: bool = False) -> str:
+    """Styled for `click.echo`. `store` is the path that the next command has to be given."""
+    if not found.groups:
+        hint = "" if found.coverage.jobs else "\nFill the store with: crashsite sweep SOURCE"
+        return no_crash(found.coverage) + hint
+    crashes = count_of(sum(group.count for group in found.groups), "crash", "es")
+    blocks = [
+        f"{crashes} in {count_of(len(found.groups), 'group')}. {coverage_line(found.coverage)}"
+    ]
+    groups = {group.id: group for group in found.groups}
+    tops: list[Trend] = [*found.families, *(group for group in found.groups if not group.family)]
+    tops.sort(key=lambda trend: -trend.count)
+    families = {family.id: family for family in found.families}
+    for top in tops[: None if verbose else _GROUPS]:
+        if family := families.get(top.id):
+            members = [f"{m}  {groups[m].count:>3}  {groups[m].signature}" for m in family.groups]
+            title = f"a family of {len(members)} groups"
+            rows = {"related": family.reasons, "groups": members}
+        else:
+            title, rows = groups[top.id].signature, {}
+        listed = [groups[m] for m in (family.groups if family else [top.id])]
+        rows["known"] = [
+            f"{g.id}  " * bool(family) + g.known_issue for g in listed if g.known_issue
+        ]
+        rows = {label: lines if verbose else first_few(lines) for label, lines in rows.items()}
+        blocks.append(f"{_title(top, title)}\n{_rows(rows | trend_rows(top, verbose))}")
+    if len(tops) > _GROUPS and not verbose:
+        blocks.append(f"And {len(tops) - _GROUPS:,} more; -v shows them.")
+    blocks.append(f"Next: {printable(shlex.join(['crashsite', 'show', tops[0].id, *_at(store)]))}")
+    return "\n\n".join(blocks)
+
+
+def subject(
+    found: Subject,
+    *,
+    verbose: bool = False,
+    knowledge: Knowledge = BUILT_IN,
+) -> str:
+    """Styled for `click.echo`."""
+    trend, family, rows = found.trend, found.family, {}
+    if family:
+        rows["family"] = [f"{family.id}, {count_of(family.count, 'crash', 'es')}", *family.reasons]
+    if family is trend:
+        rows["groups"] = [f"{g.id}  {g.count:>3}  {g.signature}" for g in found.groups]
+    rows |= trend_rows(trend, verbose)
+    rows |= experiment_rows(found)
+    title = f"a family of {len(found.groups)} groups" if family is trend else found.crash.signature
+    shown = found.occurrences[0 if verbose else -_OCCURRENCES :]
+    table = [("Date UTC", "Context", "SHA", "Job", "Crashing test", "Log")] + [
+        (
+            minute(each.time),
+            context(each.job),
+            (each.job.commit or "")[:7],
+            each.job.name + (f" (attempt {each.job.attempt})" if each.job.attempt > 1 else ""),
+            each.test or "",
+            each.job.url or "",
+        )
+        for each in shown
+    ]
+    crash = replace(found.crash, advice=advice(found.crash, found))
+    stack = describe(crash, verbose=verbose, knowledge=knowledge)
+    earlier = len(found.occurrences) - len(shown)
+    return "\n\n".join(
+        [
+            f"{_title(trend, title)}\n{stack}",
+            _rows(rows),
+            _table(table) + f"\nAnd {earlier:,} earlier; -v shows them." * bool(earlier),
+            f"{coverage_line(found.coverage)}\nNext: {printable(next_command(found))}",
+        ]
+    )
+
+
+def _title(trend: Trend, title: str) -> str:
+    count = count_of(trend.count, "crash", "es")
+    return style(printable(f"{trend.id}  {count}  {title}"), fg="red", bold=True)
+
+
+def _rows(rows: dict[str, list[str]]) -> str:
+    return "\n".join(row(label, lines) for label, lines in rows.items() if lines)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    columns = [[*map(printable, column)] for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    padded = [[cell.ljust(width) for cell in c] for c, width in zip(columns, widths, strict=True)]
+    head, *body = ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    return "\n".join([style(head, bold=True), *body])
+
+
+def _at(store: str | None) -> list[str]:
+    return ["--store", store] if store else []

@@ -1,0 +1,269 @@
+"""Read and write the store: jobs, crashes, dependencies and the results of experiments."""
+
+import hashlib
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from crashsite import diagnose
+from crashsite.diagnose import BUILT_IN, Knowledge, diagnose_again
+from crashsite.errors import UserError
+from crashsite.model import (
+    Coverage,
+    Crash,
+    Environment,
+    Job,
+    Occurrence,
+    Overview,
+    Reading,
+    Subject,
+)
+from crashsite.store.database import connect, default_path, transaction
+from crashsite.store.writer import Writer, diagnosis
+
+if TYPE_CHECKING:
+    from crashsite.analysis.history import History
+
+_EVIDENCE = (
+    "SELECT crashes.id, evidence.data, environments.data FROM crashes "
+    "JOIN evidence ON crash = crashes.id JOIN environments ON environments.id = environment "
+    "JOIN jobs ON jobs.id = job"
+)
+_AMONG = "IN (SELECT value FROM json_each(?))"
+
+
+@contextmanager
+def open_store(
+    path: str | os.PathLike[str] | None = None,
+    knowledge: Knowledge = BUILT_IN,
+    *,
+    create: bool = False,
+    wait: float = 60,
+    check: bool = False,
+) -> Iterator["Store"]:
+    """The store at `path`, or the default one. Every failure is a UserError.
+
+    `wait` is how many seconds another writer is waited for; `check` looks for damage first, even
+    in a large store. Use the store from one thread.
+    """
+    path = os.fspath(path or default_path())
+    with connect(path, create=create, wait=wait, check=check) as db:
+        yield Store(path, db, knowledge)
+
+
+class Store:
+    def __init__(self, path: str, db: sqlite3.Connection, knowledge: Knowledge) -> None:
+        self.path, self._db, self._knowledge = path, db, knowledge
+        # A stored diagnosis is a cache, which holds while the code and the tables stay the same.
+        code = sorted(Path(diagnose.__file__).parent.glob("*.py"))
+        rules = b"".join(map(Path.read_bytes, code)) + repr(knowledge).encode()
+        self._rules = hashlib.sha256(rules.replace(b"\r", b"")).hexdigest()[:12]
+        self._writer = Writer(db, self._rules)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """What is written in this block is kept whole or not at all. Other writers wait for it."""
+        try:
+            with transaction(self._db):
+                yield
+        except BaseException:
+            self._writer = Writer(self._db, self._rules)
+            raise
+
+    def add(self, readings: Iterable[Reading]) -> None:
+        with self.transaction():
+            for reading in readings:
+                self._writer.add(reading)
+
+    def forget(self, key: str, *, unless_read: bool = False) -> None:
+        query = "DELETE FROM jobs WHERE key = ? AND (missing IS NOT NULL OR NOT ?)"
+        self._db.execute(query, [key, unless_read])
+
+    def forget_file(self, key: str) -> None:
+        """And each member, if it is an archive."""
+        with self.transaction():
+            self._db.execute("DELETE FROM jobs WHERE key = ?", [key])
+            self._db.execute("DELETE FROM jobs WHERE key > ? AND key < ?", [f"{key}:", f"{key};"])
+            self._db.execute("DELETE FROM finished WHERE key = ?", [f"{key}/done"])
+
+    def stamps(self, keys: Sequence[str]) -> dict[str, str | None]:
+        """Of the jobs, runs and archives among `keys` that the store has."""
+        query = " UNION ALL ".join(
+            f"SELECT key, stamp FROM {table} WHERE key {_AMONG}" for table in ("jobs", "finished")
+        )
+        return dict(self._db.execute(query, [_json(keys)] * 2))
+
+    def stamps_below(self, prefix: str) -> list[str]:
+        """What `finish` was told for each key that begins with `prefix`."""
+        query = "SELECT stamp FROM finished WHERE key >= ? AND key < ?"
+        return [stamp for (stamp,) in self._db.execute(query, [prefix, f"{prefix}\U0010ffff"])]
+
+    def finish(self, key: str, stamp: str) -> None:
+        """Note that all jobs of a run or an archive are recorded."""
+        self._db.execute("REPLACE INTO finished VALUES (?, ?)", [key, stamp])
+
+    def dependencies(self) -> dict[str, tuple[str, str | None]]:
+        """The pattern that finds each one's commit in a log, and its repository's address."""
+        rows = self._db.execute("SELECT * FROM dependencies ORDER BY name")
+        return {name: (pattern, url) for name, pattern, url in rows}
+
+    def add_dependency(self, name: str, pattern: str, url: str | None) -> None:
+        self._db.execute(
+            "INSERT INTO dependencies VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE "
+            "SET pattern = excluded.pattern, url = coalesce(excluded.url, url)",
+            [name, pattern, url],
+        )
+
+    def save_experiment(self, group: str, kind: str, result: object) -> None:
+        """Keep the JSON result of `repro`, `bisect` or `verify` under a group's or family's id."""
+        row = group, kind, int(time.time()), msgspec.json.encode(result)
+        self._db.execute("INSERT INTO experiments VALUES (NULL, ?, ?, ?, ?)", row)
+
+    def experiments(self, *groups: str) -> dict[str, dict[str, object]]:
+        """The latest result of each kind under any of these ids."""
+        query = f"SELECT kind, data FROM experiments WHERE grp {_AMONG} ORDER BY id"
+        rows = self._db.execute(query, [_json(groups)])
+        return {kind: msgspec.json.decode(data) for kind, data in rows}
+
+    def seen(self, crash: Crash) -> tuple[str, int, int] | None:
+        """The group that has this crash, its count, and when it was first seen.
+
+        Two crashes match on the strongest key that both have.
+        """
+        query = (
+            "SELECT grp, count(*), min(started) FROM crashes JOIN jobs ON jobs.id = job "
+            "WHERE {} GROUP BY grp ORDER BY 2 DESC"
+        )
+        found = self._db.execute(query.format("grp = ?"), [crash.group]).fetchone()
+        # The former id of a kill for lack of memory is today's id of a plain kill.
+        for alias in () if crash.out_of_memory else crash.aliases:
+            found = found or self._db.execute(query.format("grp = ?"), [alias]).fetchone()
+        if not found and crash.python_key:
+            alike = query.format("signature = ?" if crash.native_key else "python_key = ?")
+            found = self._db.execute(alike, [crash.python_key]).fetchone()
+        return (found[0], found[1], found[2]) if found else None
+
+    def coverage(self) -> Coverage:
+        (jobs,) = self._db.execute("SELECT count(*) FROM jobs WHERE counted").fetchone()
+        query = "SELECT missing, count(*) FROM jobs WHERE missing IS NOT NULL GROUP BY 1"
+        reasons = dict(self._db.execute(query))
+        return Coverage(jobs, jobs - sum(reasons.values()), sum(reasons.values()), reasons)
+
+    def history(self) -> "History":
+        from crashsite.store.history import load
+
+        return load(self._db)
+
+    def overview(self) -> Overview:
+        """Every group and family."""
+        from crashsite.analysis.groups import analyse
+
+        with suppress(sqlite3.OperationalError):  # A read-only store keeps its old diagnoses.
+            self._diagnose_again()
+        with transaction(self._db, "DEFERRED"):
+            urls = {name: url for name, (_, url) in self.dependencies().items() if url}
+            groups, families = analyse(history := self.history(), urls)
+            issue = self._knowledge.issue
+            listed = {hit.group: hit.python_key for hit in history.hits if issue(hit.python_key)}
+            aliases = self._aliases() if self._knowledge.issues else {}
+            for group in groups:
+                keys = group.signature, group.id, listed.get(group.id), *aliases.get(group.id, ())
+                group.known_issue = issue(*keys)
+            return Overview(coverage=self.coverage(), groups=groups, families=families)
+
+    def subject(self, name: str, overview: Overview | None = None) -> Subject:
+        """A group by its id or the start of it, or its family by `f-` and that."""
+        from crashsite.analysis.groups import FAMILY
+
+        overview = overview or self.overview()
+        start = name.strip().lower().removeprefix(FAMILY)
+        groups = [group for group in overview.groups if start and group.id.startswith(start)]
+        if start and not groups:
+            renamed = {g for g, ids in self._aliases().items() for x in ids if x.startswith(start)}
+            # An old id may have stood for several of today's groups, so the first one is taken.
+            groups = [group for group in overview.groups if group.id in renamed][:1]
+        if len(groups) != 1:
+            problem = f"{len(groups)} groups begin with" if groups else "the store has no group"
+            raise UserError(f"{problem} {name!r}. List them with: crashsite groups")
+        chosen = groups[0].id
+        family = next((f for f in overview.families if f.id == groups[0].family), None)
+        if family and name.strip().lower().startswith(FAMILY):
+            chosen, groups = family.id, [g for g in overview.groups if g.family == family.id]
+        ids = [group.id for group in groups]
+        query = f"{_EVIDENCE} WHERE grp = ? ORDER BY frames DESC, started DESC, key LIMIT 1"
+        _, crash, environment = _decoded(*self._db.execute(query, ids[:1]).fetchone())
+        return Subject(
+            id=chosen,
+            groups=groups,
+            family=family,
+            crash=msgspec.structs.replace(crash, known_issue=groups[0].known_issue),
+            environment=environment,
+            occurrences=self.occurrences(*ids),
+            experiments=self.experiments(chosen, *ids),
+            coverage=overview.coverage,
+        )
+
+    def occurrences(self, *groups: str) -> list[Occurrence]:
+        """Oldest first."""
+        from crashsite.analysis.history import iso
+
+        query = (
+            "SELECT grp, test, started, data FROM crashes JOIN jobs ON jobs.id = crashes.job "
+            f"JOIN details USING (job) WHERE grp {_AMONG} ORDER BY started, key, crashes.id"
+        )
+        return [
+            Occurrence(group, test, iso(started), msgspec.json.decode(data, type=Job))
+            for group, test, started, data in self._db.execute(query, [_json(groups)])
+        ]
+
+    def _aliases(self) -> dict[str, list[str]]:
+        """The other ids that the crashes of each group have had."""
+        query = (
+            "SELECT DISTINCT grp, value FROM crashes JOIN evidence ON crash = crashes.id, "
+            "json_each(CAST(data AS TEXT), '$.aliases') ORDER BY value"
+        )
+        aliases: dict[str, list[str]] = {}
+        for group, alias in self._db.execute(query):
+            aliases.setdefault(group, []).append(alias)
+        return aliases
+
+    def _diagnose_again(self) -> None:
+        db, last = self._db, 0
+        query = f"{_EVIDENCE} WHERE crashes.id > ? AND rules != ? ORDER BY crashes.id LIMIT 200"
+        while rows := db.execute(query, [last, self._rules]).fetchall():
+            changes = []
+            for last, old, environment in (_decoded(*row) for row in rows):
+                changes.append((last, old, diagnose_again(old, environment, self._knowledge)))
+            with transaction(db):
+                for number, old, new in changes:
+                    db.execute(
+                        "UPDATE crashes SET (grp, kind, signature, strength, python_key, rules) "
+                        "= (?, ?, ?, ?, ?, ?) WHERE id = ?",
+                        [*diagnosis(new), self._rules, number],
+                    )
+                    data = msgspec.json.encode(new)
+                    db.execute("UPDATE evidence SET data = ? WHERE crash = ?", [data, number])
+                    # Where a group is split, its experiments stay with the part that keeps the id.
+                    db.execute(
+                        "UPDATE experiments SET grp = :new WHERE grp = :old "
+                        "AND NOT EXISTS (SELECT 1 FROM crashes WHERE grp = :old)",
+                        {"new": new.group, "old": old.group},
+                    )
+
+
+def _json(texts: Sequence[str]) -> str:
+    return msgspec.json.encode(texts).decode()
+
+
+def _decoded(number: int, crash: bytes, place: bytes) -> tuple[int, Crash, Environment | None]:
+    try:
+        environment: Environment | None = msgspec.json.decode(place, type=Environment | None)
+        return number, msgspec.json.decode(crash, type=Crash), environment
+    except (msgspec.DecodeError, ValueError) as error:
+        raise sqlite3.DatabaseError(f"crash {number}: {error}") from None
