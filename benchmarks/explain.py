@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from crashsite.logs._scan import MARKERS
+from crashsite.logs.scan import MARKERS
 
 EXPLAIN = [sys.executable, "-m", "crashsite", "explain", "--json"]
 ENVIRON = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"} | {"LC_ALL": "C"}

@@ -21,7 +21,7 @@ from explain import ENVIRON, ordinary_output, real_crash
 from crashsite.diagnose import diagnose
 from crashsite.model import Environment, Evidence, Job, PythonFrame, Reading
 from crashsite.store import open_store
-from crashsite.sweep._traits import traits
+from crashsite.sweep.traits import traits
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import ci_server

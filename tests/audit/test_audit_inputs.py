@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from crashsite.audit import _search
+from crashsite.audit import search
 
 WHEEL = "demo-1.0-cp312-cp312-manylinux_2_28_x86_64.whl"
 
@@ -122,7 +122,7 @@ def test_baseline_leaves_only_what_is_new(tmp_path, audited, build, flags):
 
 
 def test_search_that_is_cut_short_says_so(monkeypatch, audited, leaky):
-    monkeypatch.setattr(_search, "_BUDGET", 0)
+    monkeypatch.setattr(search, "_BUDGET", 0)
     assert "stopped at its limit" in notes(audited(leaky))[leaky.name]
 
 

@@ -671,6 +671,17 @@ sample(
     + "".join(f"#{n}  0x02 in walk (n={999 - n}) at a.c:3\n" for n in range(1, 20)),
     {"kind": "stack-overflow"},
 )
+for name, address, kind in [
+    ("the top of an endless recursion on ARM", "0xffffff7fef1c", "stack-overflow"),
+    ("a wild pointer in a recursion", "0xffffffffffffffe8", "segfault"),
+]:
+    sample(
+        name,
+        "Program received signal SIGSEGV, Segmentation fault.\n#0  0x01 in walk (n=<error reading "
+        f"variable: Cannot access memory at address {address}>) at a.c:2\n"
+        + "".join(f"#{n}  0x02 in walk (n={999 - n}) at a.c:3\n" for n in range(1, 20)),
+        {"kind": kind},
+    )
 for name, line, kind in [
     ("srun", "srun: error: n1: task 3: Illegal instruction", "illegal-instruction"),
     ("Bazel", "FAIL: //py:a_test (Segmentation fault) (see /x/test.log)", "segfault"),

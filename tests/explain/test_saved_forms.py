@@ -16,7 +16,7 @@ from log_samples import SAMPLES
 
 from crashsite.errors import UserError
 from crashsite.logs import read_log
-from crashsite.logs._scan import MARKERS
+from crashsite.logs.scan import MARKERS
 from crashsite.render import summary, to_json
 
 TEXTS = {name: text for name, (text, _) in SAMPLES.items() if not text.startswith("{")}

@@ -10,7 +10,7 @@ from crashsite.analysis.exact import fisher, rate
 from crashsite.diagnose import diagnose
 from crashsite.model import Environment, Evidence, Job, PythonFrame, Reading
 from crashsite.store import open_store
-from crashsite.sweep._traits import traits
+from crashsite.sweep.traits import traits
 
 CRASHES = [
     diagnose(Evidence(signal="SIGSEGV", python_stack=[PythonFrame("a.py", 1, name)]))

@@ -20,7 +20,7 @@ def ci(monkeypatch):
     for name in ("GITHUB_TOKEN", "GITLAB_TOKEN"):
         monkeypatch.setenv(name, TOKEN)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("crashsite.sweep._http._BACKOFF", 0.005)
+    monkeypatch.setattr("crashsite.sweep.services.http._BACKOFF", 0.005)
     yield service
     service.close()
     assert not service.leaks

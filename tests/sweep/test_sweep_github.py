@@ -137,7 +137,9 @@ def test_a_rate_limit_is_waited_out(ci, limit):
 
 def test_a_limit_without_a_time_is_waited_for_longer_and_longer(ci, monkeypatch):
     pauses = []
-    monkeypatch.setattr("crashsite.sweep._gate.Gate.pause", lambda _, s, narrow: pauses.append(s))
+    monkeypatch.setattr(
+        "crashsite.sweep.services.http.RateLimiter.pause", lambda _, s, narrow: pauses.append(s)
+    )
     ci.fail("/runs", 403, {}, b'{"message": "You have exceeded a secondary rate limit"}', 9)
     assert "rate limit" in call("sweep", REPO, status=2)
     assert pauses == [60, 120, 240, 480]

@@ -12,7 +12,7 @@ import click
 from crashsite.cli.groups import store_option
 
 if TYPE_CHECKING:
-    from crashsite.sweep import Tally
+    from crashsite.sweep import SweepCounts
 
 
 @click.command("sweep")
@@ -70,21 +70,21 @@ def command(
             for name, each in dependencies.items():
                 history.add_dependency(name, each.pattern, each.url)
             with _progress("files" if isinstance(opened, str) else "runs") as progress:
-                tally = sweep(opened, filters, history, knowledge, scheduler, progress)
+                counts = sweep(opened, filters, history, knowledge, scheduler, progress)
             found = history.overview()
     except KeyboardInterrupt:
         click.echo("crashsite: interrupted. The same command goes on from here.", err=True)
         os._exit(130)  # The store is closed, and the downloads are not worth waiting for.
     if as_json:
-        render.show(render.to_json(structs.asdict(found) | {"sweep": tally}))
+        render.show(render.to_json(structs.asdict(found) | {"sweep": counts}))
         return
-    line = f"Logs read in this sweep: {tally.read:,}."
-    if tally.copies:
-        line += f" Not counted, as copies or reports of another job: {tally.copies:,}."
-    if tally.api_calls:
-        each_job = f" ({tally.api_calls / tally.jobs:.2f} a job)" if tally.jobs else ""
-        line += f" API calls: {tally.api_calls:,}{each_job}."
-    if not tally.runs and not isinstance(opened, str):
+    line = f"Logs read in this sweep: {counts.read:,}."
+    if counts.copies:
+        line += f" Not counted, as copies or reports of another job: {counts.copies:,}."
+    if counts.api_calls:
+        each_job = f" ({counts.api_calls / counts.jobs:.2f} a job)" if counts.jobs else ""
+        line += f" API calls: {counts.api_calls:,}{each_job}."
+    if not counts.runs and not isinstance(opened, str):
         doubt = "check the names" if branch or workflow else "old ones may have been deleted"
         line += f" No run matches; {doubt}."
     elif job and not found.coverage.jobs:
@@ -93,15 +93,15 @@ def command(
 
 
 @contextmanager
-def _progress(unit: str) -> Iterator[Callable[["Tally"], None]]:
+def _progress(unit: str) -> Iterator[Callable[["SweepCounts"], None]]:
     drawn, terminal = 0.0, sys.stderr.isatty()
 
-    def draw(tally: "Tally") -> None:
+    def draw(counts: "SweepCounts") -> None:
         nonlocal drawn
         if terminal and time.monotonic() - drawn > 0.1:
             drawn = time.monotonic()
-            done = f"{tally.runs_done:,} of {tally.runs:,} {unit}"
-            line = f"{done}, {tally.read:,} logs read, {tally.crashes:,} crashes"
+            done = f"{counts.runs_done:,} of {counts.runs:,} {unit}"
+            line = f"{done}, {counts.read:,} logs read, {counts.crashes:,} crashes"
             click.echo(f"\r{line:<70}", nl=False, err=True)
 
     try:

@@ -1,18 +1,16 @@
-"""Text in, evidence out."""
+"""Find the crashes in logs, bug reports and other text."""
 
-from crashsite.logs._dump import last_dump
-from crashsite.logs._log import NOT_TEXT, UNREADABLE, Log
-from crashsite.logs._read import read_environment, read_log, read_logs
-from crashsite.logs._source import NotText, Source
-from crashsite.logs._traceback import hidden_exception
-from crashsite.logs._words import last_words
+from crashsite.logs.input.unpack import NotText, Source
+from crashsite.logs.messages import last_words
+from crashsite.logs.python_stacks import hidden_exception, last_dump
+from crashsite.logs.reader import read_environment, read_log, read_logs
+from crashsite.logs.result import Log, Unread
 
 __all__ = [
-    "NOT_TEXT",
-    "UNREADABLE",
     "Log",
     "NotText",
     "Source",
+    "Unread",
     "hidden_exception",
     "last_dump",
     "last_words",

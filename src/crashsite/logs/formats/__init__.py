@@ -1,44 +1,46 @@
-"""One reader for each format, imported when one of its markers is first seen."""
+"""The table of log formats. A reader is imported when one of its markers is first seen."""
 
 import importlib
 from functools import cache
 
-from crashsite.logs._sighting import Reader
+from crashsite.logs.report import Reader
 
 FORMATS: dict[str, tuple[str, ...]] = {
-    "own": ("-record/1 ", "ause      "),
-    "faulthandler": ("Fatal ", "fatal ", "Timeout ", "ll first)"),
-    "timeouts": ("Timeout ", "ximum ", "med out ", "k longer than"),
-    "sanitizer": ("Sanitizer",),
-    "backtrace": ("*** ", "ll first)", "Abort", "gnal"),
-    "valgrind": ("rminat",),
-    "fortran": ("gnal", " SIG"),
-    "jvm": (" SIG", "c0000"),
-    "gdb": ("gnal", "#0  ", "dumped"),
-    "lldb": ("p reason = ",),
-    "macos": ("n Type:", "Crashed:"),
-    "windows": ("Faulting ", "c0000", "C0000", "e06d7363"),
-    "kernel": ("gfault at", "traps: ", "Killed", "oom-kill", "oom_kill"),
-    "children": (
+    "own.read": ("-record/1 ", "ause      "),
+    "faulthandler.read": ("Fatal ", "fatal ", "Timeout ", "ll first)"),
+    "timeouts.read": ("Timeout ", "ximum ", "med out ", "k longer than"),
+    "handlers.sanitizer": ("Sanitizer",),
+    "handlers.backtrace": ("*** ", "ll first)", "Abort", "gnal"),
+    "handlers.valgrind": ("rminat",),
+    "handlers.fortran": ("gnal", " SIG"),
+    "handlers.jvm": (" SIG", "c0000"),
+    "debuggers.gdb": ("gnal", "#0  ", "dumped"),
+    "debuggers.lldb": ("p reason = ",),
+    "system.macos": ("n Type:", "Crashed:"),
+    "system.event_viewer": ("Faulting ",),
+    "debuggers.windbg": ("c0000", "C0000", "e06d7363"),
+    "system.kernel": ("gfault at", "traps: ", "Killed", "oom-kill", "oom_kill"),
+    "children.read": (
         *("rminat", "crashed w", "gnal", "xited ", "xit ", "died ", "urncode", "xitcode"),
         *("us error", " SIG"),
     ),
-    "runtime": (
+    "runtime.read": (
         *("rminat", "Abort", "aborting", "Assertion ", "panicked", "k failed", "(): ", "orrupt"),
         *("*** ", "Fatal ", "fatal ", "OMP: Error", "CUDA error", "HIP error", "cudaError"),
         *("_ERROR_", "GPU node", "n fault", "ookup error", "ure virtual", "shing instead"),
     ),
-    "status": (
+    "status.read": (
         *("n fault", "Abort", "us error", "llegal ", "g point e", "Trace/", "Killed", "dumped"),
         *("zsh: ", "xit ", "xitcode", "xited ", "h code ", "rn code", "urncode", "gnal", " SIG"),
         *("-107374", "322122", "c0000", "C0000", "*** ", "abort  ", "killed  ", "**Exc"),
         "n Fault",
     ),
-    "failures": ("- Captured ", "ThreadExc", " _feed", " _bootstrap"),
+    "failures.read": ("- Captured ", "ThreadExc", " _feed", " _bootstrap"),
 }
-"""A line that holds a marker goes to that format's reader; the first reader that takes it wins.
+"""For each reader, as `module.function`, the markers that send a line to it.
 
-A marker has four bytes or more. The search is fastest if its first four are rare.
+The first reader that returns a report wins. A marker has four bytes or more. The search is fastest
+if its first four are rare.
 """
 
 _STATUS = r"[\s:='\"(]*(?:-|0x|[1-9])"
@@ -75,5 +77,6 @@ FOLLOWED_BY = {
 
 @cache
 def reader(name: str) -> Reader:
-    read: Reader = importlib.import_module(f"{__name__}.{name}").read
+    module, function = name.split(".")
+    read: Reader = getattr(importlib.import_module(f"{__name__}.{module}"), function)
     return read

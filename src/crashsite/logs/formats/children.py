@@ -3,11 +3,11 @@
 import re
 from itertools import islice
 
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import place_of
-from crashsite.logs._quoted import is_quoted
-from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._signals import CODE, SIGNAL, from_signal, from_status, signal_named
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.quoted import is_quoted
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.signals import CODE, SIGNAL, from_signal, from_status
+from crashsite.logs.test_progress import place_of
 from crashsite.model import Evidence
 
 _NODE_DOWN = r"\[(gw\d+)\] node down: Not properly terminated"
@@ -34,35 +34,34 @@ _CHILDREN = (
 )
 
 
-def read(window: Window, line: Line) -> Sighting | None:
+def read(window: Window, line: LogLine) -> DeathReport | None:
     if told := re.search(_NODE_DOWN, line.text) or re.search(_CRASHED, line.text):
-        if is_quoted(window, line, _lead(told)):
+        if is_quoted(window, line, _prefix(told)):
             return None
         evidence = Evidence(role="worker", test=told[3] if told.re.groups > 1 else None)
-        sighting = Sighting(Teller.XDIST, evidence, line.start, line.end, worker=told[1])
+        report = DeathReport(Reporter.XDIST, evidence, line.start, line.end, worker=told[1])
         # With -v, the test that the worker ran is reported at once.
         after = (x.text for x in islice(window.after(line.end), 1))
         failed = (place_of(text) for text in after if text.startswith(f"[{told[1]}] "))
-        sighting.also = [place.test for place in failed if place]
-        return sighting
+        report.other_tests = [place.test for place in failed if place]
+        return report
     if not re.search(_HINT, line.text):
         return None
     match = next(filter(None, (re.search(pattern, line.text) for pattern in _CHILDREN)), None)
     # An assertion that shows a child's status is the one comparison that tells of a death.
-    if not match or ("where" not in match[0][:20] and is_quoted(window, line, _lead(match))):
+    if not match or ("where" not in match[0][:20] and is_quoted(window, line, _prefix(match))):
         return None
     parts = match.groupdict()
     evidence = Evidence()
     if parts.get("signal") or parts.get("code"):
-        signal = signal_named(parts.get("signal") or "")
-        evidence = from_status(parts["code"]) if parts.get("code") else from_signal(signal)
+        evidence = from_status(parts["code"]) if parts.get("code") else from_signal(parts["signal"])
         evidence.fatal = evidence.fatal or "DataLoader" in line.text
     if "shared memory" in line.text:
         evidence.output = line.text
     evidence.role = "child"
-    return Sighting(Teller.PARENT, evidence, line.start, line.end)
+    return DeathReport(Reporter.PARENT, evidence, line.start, line.end)
 
 
-def _lead(match: re.Match[str]) -> str:
+def _prefix(match: re.Match[str]) -> str:
     """The short summary repeats a failure's first line, and a paste may hold nothing else."""
     return re.sub(r"^(?:FAILED|ERROR) .*? - ", "", match.string[: match.start()])

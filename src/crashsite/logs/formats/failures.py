@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import (
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.python_stacks import hidden_by, is_exception, is_symptom, tracebacks
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.test_progress import (
     CAPTURED,
     FAILURE_HEADER,
     NODE_ID,
@@ -14,52 +16,50 @@ from crashsite.logs._progress import (
     failure_before,
     place_before,
 )
-from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._traceback import hidden_by, is_bland, is_exception, tracebacks
-from crashsite.model import PythonFrame
+from crashsite.model import Evidence, PythonFrame, TestId
 
 _LONGEST_REPORT = 3000
 
 
-def read(window: Window, line: Line) -> Sighting | None:
+def read(window: Window, line: LogLine) -> DeathReport | None:
+    evidence = None
     if CAPTURED.match(line.text):
-        return _captured(window, line)
-    if "PytestUnhandledThreadExceptionWarning: " in line.text:
-        return _warned(window, line)
-    if re.search(r'", line \d+, in _(?:feed|bootstrap|bootstrap_inner)$', line.text):
-        return _uncaptured(window, line)
-    return None
+        evidence = _captured(window, line)
+    elif "PytestUnhandledThreadExceptionWarning: " in line.text:
+        evidence = _warned(window, line)
+    elif re.search(r'", line \d+, in _(?:feed|bootstrap|bootstrap_inner)$', line.text):
+        evidence = _uncaptured(window, line)
+    if not evidence:
+        return None
+    return DeathReport(Reporter.FAILURE, evidence, line.start, line.end, always_report=True)
 
 
-def _captured(window: Window, line: Line) -> Sighting | None:
+def _captured(window: Window, line: LogLine) -> Evidence | None:
     if window.find("Traceback (most", line.end, line.end + 65536) is None:
         return None
     start, header = failure_before(window, line.start)
     if not header or not (failure := _exception(window, start)):
         return None
     printed = list(tracebacks(_section(window, line.end)))
-    if "stderr" in line.text and is_bland(failure):
+    if "stderr" in line.text and is_symptom(failure):
         # Servers catch what ends them, and pastes lose the frames that would show a thread's end.
         printed += [found._replace(unhandled=True) for found in printed]
-    if not (evidence := hidden_by(failure, printed)):
-        return None
-    return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+    return hidden_by(failure, printed)
 
 
-def _warned(window: Window, line: Line) -> Sighting | None:
+def _warned(window: Window, line: LogLine) -> Evidence | None:
     """pytest takes the exceptions of threads out of the output, and lists them as warnings."""
     node = re.fullmatch(NODE_ID, next(window.before(line.start), line).text)
     at = window.find(_header(node[0]), 0, line.start, last=True) if node else None
     if not node or at is None or not (failure := _exception(window, window.line(at).end)):
         return None
     lines = takewhile(lambda x: not re.match(NODE_ID, x.text), _section(window, line.start))
-    if not (evidence := hidden_by(failure, tracebacks(lines))):
-        return None
-    evidence.test, evidence.phase = node[0], "call"
-    return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+    if evidence := hidden_by(failure, tracebacks(lines)):
+        evidence.test, evidence.phase = node[0], "call"
+    return evidence
 
 
-def _uncaptured(window: Window, line: Line) -> Sighting | None:
+def _uncaptured(window: Window, line: LogLine) -> Evidence | None:
     """Without capture, a helper's traceback comes before the failure that it leads to."""
     start = [line, *islice(window.before(line.start), 2)][-1].start
     place = place_before(window, line.start, line.start - 8192, "", OUTSIDE) or OUTSIDE
@@ -72,17 +72,15 @@ def _uncaptured(window: Window, line: Line) -> Sighting | None:
     else:
         near = takewhile(lambda x: not re.match(NODE_ID, x.text), window.after(line.end))
         later = (found.exception for found in tracebacks(islice(near, 200)) if not found.announced)
-        failure = next(filter(is_bland, later), None)
-    if not first or not failure or not (evidence := hidden_by(failure, [first])):
-        return None
-    return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+        failure = next(filter(is_symptom, later), None)
+    return hidden_by(failure, [first]) if first and failure else None
 
 
 def _header(test: str) -> str:
-    return "_ " + test.partition("::")[2].replace("::", ".") + " _"
+    return "_ " + TestId(test).in_file.replace("::", ".") + " _"
 
 
-def failure_frames(window: Window, line: Line) -> list[PythonFrame]:
+def failure_frames(window: Window, line: LogLine) -> list[PythonFrame]:
     """The frames that lead to the exception on this line, in any of pytest's styles."""
     if not line.text.startswith("E "):
         above = list(islice(window.before(line.start), 300))
@@ -103,7 +101,7 @@ def failure_frames(window: Window, line: Line) -> list[PythonFrame]:
     return frames[::-1]
 
 
-def _section(window: Window, start: int) -> Iterator[Line]:
+def _section(window: Window, start: int) -> Iterator[LogLine]:
     for line in islice(window.after(start), _LONGEST_REPORT):
         text = line.text
         if CAPTURED.match(text) or FAILURE_HEADER.match(text) or re.match(r"=+ [\w ]+ =+$", text):
@@ -123,6 +121,5 @@ def _exception(window: Window, start: int) -> str | None:
     if blocks:
         return " ".join(blocks[-1])
     printed = [found.exception for found in tracebacks(lines)]
-    return (
-        printed[-1] if printed else next((x.text for x in lines[-1:] if is_exception(x.text)), None)
-    )
+    bare = next((x.text for x in lines[-1:] if is_exception(x.text)), None)
+    return printed[-1] if printed else bare

@@ -3,15 +3,14 @@
 import re
 from itertools import islice
 
-from crashsite.logs._dump import THREAD, read_dump
-from crashsite.logs._frames import frame, interrupted, read_stack
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._placing import in_worker, phase_of, test_frame
-from crashsite.logs._progress import REPORTING, place_of
-from crashsite.logs._quoted import is_quoted
-from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._signals import is_windows_fault, signal_named
-from crashsite.logs._words import SIGNAL_BANNERS
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.messages import SIGNAL_BANNERS
+from crashsite.logs.native_stacks import below_handlers, frame, number, read_stack
+from crashsite.logs.python_stacks import THREAD, read_dump
+from crashsite.logs.quoted import is_quoted
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.signals import is_windows_fault, signal_named
+from crashsite.logs.test_progress import REPORTING, in_worker, phase_of, place_of, test_frame
 from crashsite.model import Evidence, NativeFrame, PythonFrame, ThreadStack
 
 _BANNER = re.compile(r"Fatal Python error: |Windows fatal exception: |Timeout \(\d+:\d\d:[\d.]+\)!")
@@ -39,33 +38,33 @@ _FAILED = (
 _PARALLEL = 1 << 19
 
 
-def read(window: Window, line: Line) -> Sighting | None:
+def read(window: Window, line: LogLine) -> DeathReport | None:
     banner = _BANNER.search(line.text)
     if not banner:
         return _headless(window, line)
-    lead, text = line.text[: banner.start()], line.text[banner.start() :]
+    prefix, text = line.text[: banner.start()], line.text[banner.start() :]
     dump = read_dump(window.after(line.end, line.writer))
     evidence = _announced(text, followed=dump.end is not None)
     # A real dump can follow any output on its line, but a quoted one has no stack below it.
-    glued = dump.end is not None and "\\n" not in text and not re.match(r"(?:E +)?[-+?] ", lead)
-    if evidence is None or is_quoted(window, line, "" if glued else lead):
+    glued = dump.end is not None and "\\n" not in text and not re.match(r"(?:E +)?[-+?] ", prefix)
+    if evidence is None or is_quoted(window, line, "" if glued else prefix):
         return None
     evidence.python_stack = dump.current
     if evidence.stated_kind == "timeout":
         evidence.python_stack = test_thread(dump.threads)
-    sighting = Sighting(Teller.PYTHON, evidence, line.start, dump.end or line.end, lead)
+    report = DeathReport(Reporter.PYTHON, evidence, line.start, dump.end or line.end, prefix)
     # A helper thread's death belongs to the test that the main thread was running.
-    sighting.test_stack = test_thread([dump.current, *dump.threads])
-    if sighting.test_stack and sighting.test_stack is not evidence.python_stack:
-        evidence.other_threads = [ThreadStack(sighting.test_stack)]
+    report.test_stack = test_thread([dump.current, *dump.threads])
+    if report.test_stack and report.test_stack is not evidence.python_stack:
+        evidence.other_threads = [ThreadStack(report.test_stack)]
     for state in islice(window.after(line.end, line.writer), 1):
         if "Python runtime state: finaliz" in state.text:
             evidence.phase = "exit"
-    _add_c_stack(window, line, sighting)
+    _add_c_stack(window, line, report)
     if evidence.stated_kind or evidence.exit_code not in (None, *_NEVER_HANDLED):
-        sighting.outlived = _outlived(window, sighting)
-        evidence.fatal = evidence.fatal and not sighting.outlived
-    return sighting
+        report.survived = _survived(window, report)
+        evidence.fatal = evidence.fatal and not report.survived
+    return report
 
 
 def _announced(text: str, *, followed: bool) -> Evidence | None:
@@ -79,9 +78,8 @@ def _announced(text: str, *, followed: bool) -> Evidence | None:
         if not named or not (followed or named[3] in ("", named[1], f"code {named[2]}")):
             return None
         code = _WINDOWS[named[1]] if named[1] else int(named[2], 16)
-        return Evidence(
-            exit_code=code, fatal=is_windows_fault(code) and code not in _USUALLY_HANDLED
-        )
+        fatal = is_windows_fault(code) and code not in _USUALLY_HANDLED
+        return Evidence(exit_code=code, fatal=fatal)
     if signal := re.match(rf"({SIGNAL_BANNERS})+", said):
         whole = followed or signal.end() == len(said)
         return Evidence(signal=signal_named(signal[1])) if whole else None
@@ -97,24 +95,23 @@ def test_thread(threads: list[list[PythonFrame]]) -> list[PythonFrame]:
     return next(testing, threads[-1] if threads else [])
 
 
-def _add_c_stack(window: Window, line: Line, sighting: Sighting) -> None:
-    for header in islice(window.after(sighting.end, line.writer), 2):
+def _add_c_stack(window: Window, line: LogLine, report: DeathReport) -> None:
+    for header in islice(window.after(report.end, line.writer), 2):
         if "C stack trace" in header.text:
-            frames, sighting.end = read_stack(
-                window.after(header.end, line.writer), _c_frame, header.end
-            )
-            sighting.evidence.native_stack = interrupted(frames, from_handler=True)
+            lines = window.after(header.end, line.writer)
+            frames, report.end = read_stack(lines, _c_frame, header.end)
+            report.evidence.native_stack = below_handlers(frames, from_handler=True)
 
 
 def _c_frame(text: str) -> NativeFrame | None:
     if match := re.search(_C_FRAME, text):
-        return frame(match[1], match[2], int(match[3], 16) if match[3] else None, exported=True)
+        return frame(match[1], match[2], number(match[3]), exported=True)
     return None
 
 
-def _outlived(window: Window, sighting: Sighting) -> bool:
-    """Windows exceptions and timeouts are dumped before it is known whether they are fatal."""
-    end, stack = sighting.end, sighting.test_stack
+def _survived(window: Window, report: DeathReport) -> bool:
+    """Tell whether the process went on. Windows exceptions and timeouts are dumped either way."""
+    end, stack = report.end, report.test_stack
     if in_worker(stack):
         test = test_frame(stack)
         down = window.find("node down", end, end + _PARALLEL)
@@ -142,8 +139,8 @@ def _outlived(window: Window, sighting: Sighting) -> bool:
     return steps > 0
 
 
-def _headless(window: Window, line: Line) -> Sighting | None:
-    """A dump that was pasted without its banner. Signal handlers print the same for the living."""
+def _headless(window: Window, line: LogLine) -> DeathReport | None:
+    """Read a dump that was pasted without its banner. A live process can print the same."""
     if not THREAD.match(line.text) or not line.text.startswith("Current"):
         return None
     dump = read_dump(window.after(line.start, line.writer))
@@ -152,6 +149,6 @@ def _headless(window: Window, line: Line) -> Sighting | None:
     closing = (x.text for x in islice(window.after(dump.end, line.writer), 1))
     fatal = any("Extension modules:" in text or "C stack trace" in text for text in closing)
     evidence = Evidence(fatal=fatal, python_stack=dump.current)
-    sighting = Sighting(Teller.PYTHON, evidence, line.start, dump.end)
-    _add_c_stack(window, line, sighting)
-    return sighting
+    report = DeathReport(Reporter.PYTHON, evidence, line.start, dump.end)
+    _add_c_stack(window, line, report)
+    return report

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 import msgspec
 
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._sighting import Sighting, Teller
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.report import DeathReport, Reporter
 from crashsite.model import RECORD_MARK, Crash, Kind, NativeFrame, PythonFrame, Record
 
 _LONGEST_RECORD = 1 << 18
@@ -23,7 +23,7 @@ _ROW = (
 _SIGNATURE = r"signature +(.*?) +\[([0-9a-f]{10}), (strong|medium|weak)\]$"
 
 
-def read(window: Window, line: Line) -> Sighting | None:
+def read(window: Window, line: LogLine) -> DeathReport | None:
     if (at := window.find(RECORD_MARK, line.start, line.end)) is not None:
         text = window.raw(at + len(RECORD_MARK), at + _LONGEST_RECORD).partition(b"\n")[0]
         try:
@@ -31,13 +31,13 @@ def read(window: Window, line: Line) -> Sighting | None:
         except (ValueError, RecursionError):
             return None
         end = at + len(text)
-        return Sighting(
-            Teller.RECORD, record.crash, line.start, end, environment=record.environment
+        return DeathReport(
+            Reporter.RECORD, record.crash, line.start, end, environment=record.environment
         )
     return _block(window, line) if re.match(r"cause {2,}", line.text) else None
 
 
-def _block(window: Window, line: Line) -> Sighting | None:
+def _block(window: Window, line: LogLine) -> DeathReport | None:
     """Taken whole from its first row, so that no other reader meets the message in it."""
     above = next(window.before(line.start), None)
     if not above or not (headline := re.search(_HEADLINE, _unescaped(above.text))):
@@ -68,12 +68,12 @@ def _block(window: Window, line: Line) -> Sighting | None:
         if rows:
             rows[next(reversed(rows))].append(row[2] if row else text)
     crash = _crash(headline.groupdict(), rows, signature)
-    teller = Teller.SUMMARY if headline["summary"] else Teller.REPORT
+    reporter = Reporter.SUMMARY if headline["summary"] else Reporter.REPORT
     others = [test for test in rows.get("also in", []) if not re.match(r"and \d+ more$", test)]
     # The summary names only the first few tests.
     unnamed = int(headline["count"] or 1) - 1 - len(others)
-    also = others + [None if others else crash.test] * unnamed
-    return Sighting(teller, crash, above.start, end, also=also)
+    other_tests = others + [None if others else crash.test] * unnamed
+    return DeathReport(reporter, crash, above.start, end, other_tests=other_tests)
 
 
 def _unescaped(text: str) -> str:

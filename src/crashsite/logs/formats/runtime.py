@@ -4,13 +4,13 @@ import re
 from itertools import islice
 
 from crashsite.diagnose import GPU_ERRORS
-from crashsite.logs._frames import frame, read_stack
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import place_of
-from crashsite.logs._quoted import is_quoted
-from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._words import words_at
 from crashsite.logs.formats.failures import failure_frames
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.messages import message_at
+from crashsite.logs.native_stacks import frame, read_stack
+from crashsite.logs.quoted import is_quoted
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.test_progress import place_of
 from crashsite.model import Evidence, NativeFrame
 
 _GPU = "|".join(GPU_ERRORS)
@@ -20,17 +20,17 @@ _REPORTED = (
 )
 
 
-def read(window: Window, line: Line) -> Sighting | None:
-    words = words_at(window, line)
+def read(window: Window, line: LogLine) -> DeathReport | None:
+    words = message_at(window, line)
     if words is None or words.text.startswith("Fatal Python"):
         return None
-    lead = words.lead
+    prefix = words.prefix
     if gpu := not words.final and re.search(_GPU, line.text):
-        lead = line.text[: gpu.start()]
-    if is_quoted(window, line, "" if gpu and "thread: [" in line.text else lead):
+        prefix = line.text[: gpu.start()]
+    if is_quoted(window, line, "" if gpu and "thread: [" in line.text else prefix):
         return None
     # In a sentence or a log record, the words need a death after them to count.
-    own_line = place_of(words.lead.strip()) or not re.match(_REPORTED, words.lead)
+    own_line = place_of(words.prefix.strip()) or not re.match(_REPORTED, words.prefix)
     fatal = words.final and bool(own_line)
     fatal = fatal or bool(re.search(_GPU_ABORT, words.text))
     evidence = Evidence(fatal=fatal, message=re.sub(r"^E +", "", words.text))
@@ -39,12 +39,12 @@ def read(window: Window, line: Line) -> Sighting | None:
         evidence.native_stack = _rust_stack(window, line, end)
     if gpu and re.match(r"(?:E +)?[\w.]+(?:Error|Exception): ", line.text):
         evidence.python_stack = failure_frames(window, line)
-    if gpu and not words.lead:
-        lead = lead if place_of(lead.strip()) else ""
-    return Sighting(Teller.RUNTIME, evidence, line.start, end, lead, noteworthy=bool(gpu))
+    if gpu and not words.prefix:
+        prefix = prefix if place_of(prefix.strip()) else ""
+    return DeathReport(Reporter.RUNTIME, evidence, line.start, end, prefix, always_report=bool(gpu))
 
 
-def _rust_stack(window: Window, line: Line, end: int) -> list[NativeFrame]:
+def _rust_stack(window: Window, line: LogLine, end: int) -> list[NativeFrame]:
     for later in islice(window.after(line.end, line.writer), 12):
         if later.text == "stack backtrace:" and later.end <= end:
             lines = window.after(later.end, line.writer)

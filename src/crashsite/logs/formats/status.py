@@ -2,18 +2,11 @@
 
 import re
 
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import place_of
-from crashsite.logs._quoted import is_quoted
-from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._signals import (
-    CODE,
-    DESCRIPTION,
-    SIGNAL,
-    from_signal,
-    from_status,
-    signal_named,
-)
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.quoted import is_quoted
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.signals import CODE, DESCRIPTION, SIGNAL, from_signal, from_status
+from crashsite.logs.test_progress import place_of
 
 _NAME = rf"(?P<signal>{DESCRIPTION})(?:: \d+)?"
 _CORE = r" *\((?:core dumped|[^()]*(?:dump|core)[^()]*)\)"
@@ -58,14 +51,15 @@ _EXITED = (
     rf"|(?<=exited) with(?: status| code)?|(?<=failed) with code)(?: of| was| is)?(?! = )"
     rf"[\s:=('\"]*{_CODE}",
 )
+_SHELL_HINTS = ("fault", "abort", "bus e", "instruction", "point e", "trap", "killed")
 _TABLE = (
-    (Teller.SHELL, ("fault", "abort", "bus e", "instruction", "point e", "trap", "killed"), _SHELL),
-    (Teller.WRAPPER, ("exit",), _FINAL),
-    (Teller.WRAPPER, ("make",), _MAKE),
-    (Teller.WRAPPER, ("srun", "(see ", "***", "signal", "!!!"), _LAUNCHED),
-    (Teller.WRAPPER, ("sig", "code="), _SIGNALLED),
-    (Teller.WRAPPER, ("exit", "code"), _EXITED),
-    (Teller.WRAPPER, ("-107374", "322122"), (r"^(?P<code>-?\d{10})$",)),
+    (Reporter.SHELL, _SHELL_HINTS, _SHELL),
+    (Reporter.WRAPPER, ("exit",), _FINAL),
+    (Reporter.WRAPPER, ("make",), _MAKE),
+    (Reporter.WRAPPER, ("srun", "(see ", "***", "signal", "!!!"), _LAUNCHED),
+    (Reporter.WRAPPER, ("sig", "code="), _SIGNALLED),
+    (Reporter.WRAPPER, ("exit", "code"), _EXITED),
+    (Reporter.WRAPPER, ("-107374", "322122"), (r"^(?P<code>-?\d{10})$",)),
 )
 """Patterns are tried, and so compiled, only for a line that holds one of their hints."""
 _OWN_NAMES = {
@@ -81,44 +75,46 @@ _SERVICE = r"[\w.-]+[-_]\d+ exited with code 137"
 """docker compose kills the services that are left when the tests have ended."""
 
 
-def read(window: Window, line: Line) -> Sighting | None:
+def read(window: Window, line: LogLine) -> DeathReport | None:
     text = line.text.lower()
-    for teller, hints, patterns in _TABLE:
+    for reporter, hints, patterns in _TABLE:
         for pattern in patterns if any(hint in text for hint in hints) else ():
             if match := re.search(pattern, line.text):
-                if sighting := _sighting(window, line, match, teller):
-                    sighting.final = patterns is _FINAL
-                    return sighting
+                if report := _report(window, line, match, reporter):
+                    report.final = patterns is _FINAL
+                    return report
                 if "bare" not in match.groupdict():
                     return None
     return None
 
 
-def _sighting(window: Window, line: Line, match: re.Match[str], teller: Teller) -> Sighting | None:
-    parts, lead = match.groupdict(), line.text[: match.start()]
-    lead += "".join(re.findall(f"^{_PROGRESS}", match[0]))
+def _report(
+    window: Window, line: LogLine, match: re.Match[str], reporter: Reporter
+) -> DeathReport | None:
+    parts, prefix = match.groupdict(), line.text[: match.start()]
+    prefix += "".join(re.findall(f"^{_PROGRESS}", match[0]))
     if parts.get("code"):
         evidence = from_status(parts["code"])
     else:
         name = parts.get("signal") or ""
-        evidence = from_signal(_OWN_NAMES.get(name) or signal_named(name))
+        evidence = from_signal(_OWN_NAMES.get(name, name))
     if not (evidence.signal or evidence.exit_code) or re.match(_SERVICE, line.text):
         return None
     if evidence.signal == "SIGKILL" and re.match(_HELPERS, parts.get("command") or ""):
         return None
-    if "bare" in parts and not _ends_output(lead, parts["signal"]):
+    if "bare" in parts and not _ends_output(prefix, parts["signal"]):
         return None
-    told = line.text[: match.start("code")].rstrip("'\"") if parts.get("code") else lead
-    if is_quoted(window, line, lead if teller is Teller.SHELL else told):
+    told = line.text[: match.start("code")].rstrip("'\"") if parts.get("code") else prefix
+    if is_quoted(window, line, prefix if reporter is Reporter.SHELL else told):
         return None
-    return Sighting(teller, evidence, line.start, line.end, lead)
+    return DeathReport(reporter, evidence, line.start, line.end, prefix)
 
 
-def _ends_output(lead: str, word: str) -> bool:
-    """Whether a shell can have put this word after `lead`, a line that the process left open."""
+def _ends_output(prefix: str, word: str) -> bool:
+    """Whether a shell can have put this word after `prefix`, a line that the process left open."""
     if word in ("Abort", "Terminated"):
         return False
-    place = place_of(lead.strip())
-    if not lead or (place and place.state in ("running", "between", "collecting")):
+    place = place_of(prefix.strip())
+    if not prefix or (place and place.state in ("running", "between", "collecting")):
         return True
-    return lead.endswith(("]", "...", "... ")) or (lead[-1] not in " (_=" and " " in word)
+    return prefix.endswith(("]", "...", "... ")) or (prefix[-1] not in " (_=" and " " in word)

@@ -3,13 +3,13 @@
 import re
 from itertools import islice
 
-from crashsite.logs._lines import Line, Window
-from crashsite.logs._progress import place_of
-from crashsite.logs._quoted import is_quoted
-from crashsite.logs._sighting import Sighting, Teller
-from crashsite.logs._traceback import FRAME
 from crashsite.logs.formats.failures import failure_frames
 from crashsite.logs.formats.faulthandler import test_thread
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.python_stacks import FRAME
+from crashsite.logs.quoted import is_quoted
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.test_progress import place_of
 from crashsite.model import Evidence, PythonFrame
 
 _RULE = r"\+{3,} Timeout \+{3,}$"
@@ -21,21 +21,21 @@ _JOB = (
 )
 
 
-def read(window: Window, line: Line) -> Sighting | None:
+def read(window: Window, line: LogLine) -> DeathReport | None:
     if rule := re.search(_RULE, line.text):
         return _stacks(window, line, line.text[: rule.start()])
     if (failed := re.match(_FAILED, line.text)) and not is_quoted(window, line, ""):
         # The signal method only fails the test.
         evidence = Evidence(fatal=False, stated_kind="timeout", timeout=float(failed[1]))
         evidence.python_stack = failure_frames(window, line)
-        return Sighting(Teller.FAILURE, evidence, line.start, line.end, noteworthy=True)
+        return DeathReport(Reporter.FAILURE, evidence, line.start, line.end, always_report=True)
     if re.match(_JOB, line.text) and not is_quoted(window, line, ""):
         evidence = Evidence(stated_kind="timeout", message=line.text)
-        return Sighting(Teller.WRAPPER, evidence, line.start, line.end)
+        return DeathReport(Reporter.WRAPPER, evidence, line.start, line.end)
     return None
 
 
-def _stacks(window: Window, line: Line, lead: str) -> Sighting | None:
+def _stacks(window: Window, line: LogLine, prefix: str) -> DeathReport | None:
     threads: list[list[PythonFrame]] = []
     main: list[PythonFrame] = []
     end = line.end
@@ -57,8 +57,7 @@ def _stacks(window: Window, line: Line, lead: str) -> Sighting | None:
     # The signal method prints the other threads only, and the test run goes on.
     after = next(window.after(end), None)
     place = after and place_of(after.text)
-    goes_on = not main and bool(place and place.state != "outside")
-    if goes_on:
+    if not main and place and place.state != "outside":
         return None
     evidence = Evidence(stated_kind="timeout", python_stack=stack)
-    return Sighting(Teller.PYTHON, evidence, line.start, end, lead)
+    return DeathReport(Reporter.PYTHON, evidence, line.start, end, prefix)

@@ -1,0 +1,199 @@
+"""Read the native stacks that sanitizers and signal handlers print from the dying process."""
+
+import re
+from itertools import islice, takewhile
+
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.native_stacks import below_handlers, frame, number, read_stack
+from crashsite.logs.quoted import is_quoted
+from crashsite.logs.report import DeathReport, Reporter
+from crashsite.logs.signals import from_signal, from_status, signal_named
+from crashsite.model import Evidence, NativeFrame
+
+_SANITIZER = r"(?:==(\d{1,9})== ?)?(ERROR|WARNING): (?!Leak)(\w+Sanitizer):? \w.*"
+_MODULE = r" *\(([^()]+?)(?::(?:arm|x86)\w+)?\+(0x[0-9a-f]+)\)$"
+_SOURCE = r" +(?:<null>|(\S+?):(\d{1,9})(?::\d+)?|(\S*[\\/]\S*|\S+\.\w{1,3}))$"
+_HISTORY = r"freed by|allocated by|is located|Previous |created by|SUMMARY|Fatal Python"
+_HEX = "0x[0-9a-f]+"
+_STOP = r"Fatal Python|End of error|\*\*\* SIG|Process received|terminate called|Exception raised"
+_VALGRIND = r"==\d+== Process terminating with default action of signal \d+ \((SIG\w+)\)"
+_VALGRIND_FRAME = (
+    r"==\d+== +(?:at|by) 0x[0-9A-F]+: (.*?)(?: \((?:in (.*)|([^\s():]+):(\d{1,9}))\))?$"
+)
+_GNU = r"Program received signal (SIG[A-Z]+): "
+_INTEL = r"forrtl: severe \(\d+\): (SIG[A-Z]+), "
+_JVM = r"# +(?:(SIG[A-Z]+) \(0x\w+\)|EXCEPTION_\w+ \((0x[0-9a-f]{8})\)) at pc=0x"
+_JVM_FRAME = r"# [CV] +\[(\S+?)\+(0x[0-9a-f]+)\](?: +(.+)\+(0x[0-9a-f]+))?"
+
+
+def sanitizer(window: Window, line: LogLine) -> DeathReport | None:
+    """Read a report of AddressSanitizer or a relative. Only its first stack is the fault."""
+    header = re.search(_SANITIZER, line.text)
+    if not header or is_quoted(window, line, prefix := line.text[: header.start()]):
+        return None
+    lines = window.after(line.end, line.writer)
+    frames, end = read_stack(lines, _sanitizer_frame, line.end, max_gap=8, stop=_HISTORY)
+    # faulthandler raises the signal again, and a sent signal has no address.
+    raised = any(re.search(r"pthread_kill|raise$", found.function or "") for found in frames[:2])
+    evidence = Evidence(
+        fatal=header[2] == "ERROR" or header[3] == "MemorySanitizer",
+        message=header[0],
+        native_stack=below_handlers(frames),
+        pid=number(header[1]),
+    )
+    address = re.search(r"SEGV on unknown address (0x[0-9a-f]{1,16}) ", header[0])
+    if address and not raised:
+        evidence.fault_address = int(address[1], 16)
+    for later in islice(window.after(end, line.writer), 1000):
+        if later.text.startswith("SUMMARY: "):
+            end = later.end
+        if re.search(r"SUMMARY: |Fatal Python|Sanitizer: |exit code", later.text):
+            break
+    return DeathReport(Reporter.HANDLER, evidence, line.start, end, prefix.rstrip("= "))
+
+
+def _sanitizer_frame(text: str) -> NativeFrame | None:
+    if not (match := re.match(r"#\d+ +(?:0x[0-9a-f]+ *)?(?:in )?(.*)", text)):
+        return None
+    rest = re.sub(r" \(BuildId: \w+\)$", "", match[1])
+    module = offset = file = lineno = None
+    if where := re.search(_MODULE, rest):
+        module, offset, rest = where[1], int(where[2], 16), rest[: where.start()]
+    if source := re.search(_SOURCE, rest):
+        file, lineno, rest = source[1] or source[3], source[2], rest[: source.start()]
+    if inside := re.search(r"\+(0x[0-9a-f]+)$", rest):
+        return frame(module, rest[: inside.start()], int(inside[1], 16), file=file, line=lineno)
+    named = rest and rest != "<null>"
+    return frame(module, rest, None if named else offset, file=file, line=lineno)
+
+
+def backtrace(window: Window, line: LogLine) -> DeathReport | None:
+    """Read a stack that a library prints: absl, glog, Ray, Open MPI, UCX, glibc or c10."""
+    text, lines = line.text, window.after(line.end, line.writer)
+    if header := re.search(r"\*\*\* (SIG[A-Z]+) (?:\(@\w+\) )?received (?:at|by) ", text):
+        evidence = from_signal(header[1])
+        evidence.native_stack, end = read_stack(lines, _absl, line.end, stop=_STOP)
+    elif header := re.search(r"\*\*\* Check failure stack trace: \*\*\*$", text):
+        evidence = Evidence(signal="SIGABRT")
+        evidence.native_stack, end = read_stack(lines, _absl, line.end, stop=_STOP)
+    elif header := re.search(r"\*\*\* Process received signal \*\*\*|Caught signal (\d+) \(", text):
+        evidence, end = _mpi(window, line, header[1])
+    elif header := re.search(r"Exception raised from .* \(most recent call first\):$", text):
+        # Each c10 error holds one, whether or not it is caught.
+        evidence = Evidence(fatal=False)
+        evidence.native_stack, end = read_stack(lines, _c10, line.end, max_gap=1, stop=_STOP)
+    elif header := re.search(r"Unhandled exception caught in c10/util/AbortHandler\.h$", text):
+        evidence = Evidence(message=header[0])
+        evidence.native_stack, end = read_stack(lines, _c10_windows, line.end, stop=_STOP)
+    else:
+        return None
+    if is_quoted(window, line, prefix := text[: header.start()]):
+        return None
+    return DeathReport(Reporter.HANDLER, evidence, line.start, end, prefix)
+
+
+def _mpi(window: Window, line: LogLine, caught: str | None) -> tuple[Evidence, int]:
+    evidence = Evidence(signal=signal_named(caught or ""))
+    for text in (later.text for later in islice(window.after(line.end, line.writer), 8)):
+        if signal := re.search(r"Signal: .*\((\d{1,2})\)", text):
+            evidence.signal = evidence.signal or signal_named(signal[1])
+        elif code := re.search(r"Signal code: .*\((-?\d+)\)", text):
+            if code[1].startswith(("-", "0")):  # Raised again by a handler: the address is junk.
+                break
+        elif address := re.search(r"Failing at address: (?:\(nil\)|(0x[0-9a-f]{1,16}))", text):
+            evidence.fault_address = int(address[1] or "0", 16)
+    lines = window.after(line.end, line.writer)
+    frames, end = read_stack(lines, _glibc, line.end, max_gap=8, stop=_STOP)
+    # Each handler that raised the signal again left a trampoline of its own.
+    evidence.native_stack = below_handlers(frames, from_handler=True)
+    return evidence, end
+
+
+def _absl(text: str) -> NativeFrame | None:
+    match = re.search(rf"@ +{_HEX}(?: +(?:\d+|\(unknown\))(?= ))? +(.*)", text)
+    return frame(None, match[1]) if match else None
+
+
+def _glibc(text: str) -> NativeFrame | None:
+    if match := re.search(rf"([^\s(\]]+)\(([^\s+]*)(?:\+({_HEX}))?\) ?(?:\[{_HEX}\])?$", text):
+        return frame(match[1], match[2], number(match[3]), exported=True)
+    if match := re.search(rf"\d+ +(\S+) +{_HEX} (.*) \+ (\d+)$", text):  # macOS
+        return frame(match[1], match[2], int(match[3]), exported=True)
+    if match := re.match(rf"\d+ +{_HEX} (.*?) +(\S+):(\d{{1,9}})$", text):  # UCX with libbfd
+        return frame(None, match[1], file=match[2], line=match[3])
+    match = re.search(rf"([^\s\]]*) ?\[{_HEX}\]$", text)
+    return frame(match[1], None) if match else None
+
+
+def _c10(text: str) -> NativeFrame | None:
+    if match := re.search(rf"frame #\d+: (.*) \+ ({_HEX}|\d+) \({_HEX} in (.*)\)$", text):
+        return frame(match[3], match[1], number(match[2]), exported=True)
+    return _c10_windows(text)
+
+
+def _c10_windows(text: str) -> NativeFrame | None:
+    """The address, then that of the nearest symbol, without a space."""
+    match = re.search(
+        r"([0-9A-F]{16})(?:([0-9A-F]{16})| <[^>]*>) ([^\s!]+)!(.*?) \[(.*) @ (.*)\]$", text
+    )
+    if not match:
+        return None
+    offset = int(match[1], 16) - int(match[2], 16) if match[2] else None
+    if re.fullmatch(r"[0-9]{1,9}", match[6]):
+        return frame(match[3], match[4], offset, file=match[5], line=match[6])
+    return frame(match[3], match[4], offset, exported=True)
+
+
+def valgrind(window: Window, line: LogLine) -> DeathReport | None:
+    """Read valgrind's report of a fatal signal. The errors before it end no process."""
+    header = re.search(_VALGRIND, line.text)
+    if not header or not (evidence := from_signal(header[1])).fatal:
+        return None
+    frames, end = read_stack(window.after(line.end), _valgrind_frame, line.end, stop="HEAP SUMMARY")
+    evidence.native_stack = below_handlers(frames)
+    return DeathReport(Reporter.DEBUGGER, evidence, line.start, end, line.text[: header.start()])
+
+
+def _valgrind_frame(text: str) -> NativeFrame | None:
+    match = re.match(_VALGRIND_FRAME, text)
+    return frame(match[2], match[1], file=match[3], line=match[4]) if match else None
+
+
+def fortran(window: Window, line: LogLine) -> DeathReport | None:
+    """Read what the GNU and Intel Fortran runtimes print for a signal."""
+    header = re.search(_GNU, line.text) or re.search(_INTEL, line.text)
+    if not header or is_quoted(window, line, prefix := line.text[: header.start()]):
+        return None
+    evidence = from_signal(header[1])
+    parse = _gnu if header.re.pattern == _GNU else _intel
+    frames, end = read_stack(window.after(line.end, line.writer), parse, line.end)
+    evidence.native_stack = below_handlers(frames, from_handler=True)
+    return DeathReport(Reporter.HANDLER, evidence, line.start, end, prefix)
+
+
+def _gnu(text: str) -> NativeFrame | None:
+    match = re.match(r"#\d+ +0x[0-9a-fA-F]+(?: in (.+?))?(?: at \S+)?$", text)
+    return frame(None, match[1]) if match else None
+
+
+def _intel(text: str) -> NativeFrame | None:
+    match = re.match(r"(\S+) +[0-9A-F]{16} +(\S+) +(?:(\d{1,9})|Unknown) +(\S+)$", text)
+    if not match:
+        return None
+    name = None if match[2] == "Unknown" else match[2]
+    module = re.sub(r"\.s$", ".so", match[1])  # Its column cuts a long name short.
+    return frame(module, name, file=match[4] if match[3] else None, line=match[3])
+
+
+def jvm(window: Window, line: LogLine) -> DeathReport | None:
+    """Read the report of a Java virtual machine, which catches any fault and then aborts."""
+    if not (header := re.match(_JVM, line.text)):
+        return None
+    evidence = from_signal(header[1]) if header[1] else from_status(header[2])
+    end = line.end
+    for later in takewhile(lambda x: x.text.startswith("#"), islice(window.after(end), 40)):
+        end = later.end
+        if found := re.match(_JVM_FRAME, later.text):
+            offset = int(found[4] or found[2], 16)
+            evidence.native_stack = [frame(found[1], found[3], offset, exported=True)]
+    return DeathReport(Reporter.HANDLER, evidence, line.start, end, then_aborts=True)

@@ -1,0 +1,123 @@
+"""Read the lines around an offset, without the prefixes that CI services and launchers add."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+LONGEST_LINE = 4096
+"""Of a longer line, only this many bytes are read: its start and its end."""
+
+_LINE = re.compile(rb"[^\r\n]{1,65536}")
+_ESCAPE = re.compile(
+    r"(?:\x1b|\^\[|\ufffd|\u241b|#x1B|#033)\[[0-?]*[@-~]|\x1b\][^\x07\x1b]*\x07"
+    r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
+)
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_STAMP = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
+_WRAPPERS = (
+    rf"(?:[^\t]{{1,200}}\t){{2}}(?={_STAMP})",  # the job and step columns of `gh run view --log`
+    rf"{_STAMP}(?: [0-9a-f]{{2}}[OE][+ ]| (?:stdout|stderr) [FP] | |$)",
+    rf"\[(?:[a-z]+ )?(?:{_STAMP}|{_CLOCK})\] ?|{_CLOCK}(?: |$)|_bk;t=\d+",
+    r"[A-Z][a-z]{2}, \d\d [A-Z][a-z]{2} \d{4} [\d:]{8} GMT ?",  # copied from GitHub's log view
+    r"section_(?:start|end):\d+:[\w.-]+|Step #\d+(?: - \"[^\"]*\")?: ?|\[pod/[^\]]+\] ?",
+    r"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S+ [\w.@-]+(?:\[\d+\])?: ?",  # syslog
+    r"#\d+ \d+\.\d+(?: |$)|\d+\.\d{3} (?=\D)",  # docker build
+    r"\[ *\d+(?:\.\d+)?s\] ?",
+    r"[\w.-]+[-_]\d+ +\| ?",  # docker compose
+    r"(?:> ?){0,8}>(?: |$)",  # quoted in a mail or an issue
+    r"##\[(?:error|warning|debug)\]|<(?:pre|code)>|```(?=\w* )|\u2502 ",
+    r"(?P<writer>\([\w.:<> -]{0,80}pid=\d+[^)]{0,40}\)|\[(?:rank|default)\d+\]:"
+    r"|\[\d+,\d+\]<std(?:err|out)>:|\[[\w.-]+:\d+(?: *:\d+:\d+)?\](?= )) ?",
+)
+_WRAPPER = re.compile(f"(?: *(?:{'|'.join(_WRAPPERS)})){{0,6}}")
+
+
+class LogLine(NamedTuple):
+    text: str
+    """Without wrappers, colours and outer white space."""
+    start: int
+    end: int
+    indent: int
+    writer: str | None
+    """The process that a launcher says wrote it."""
+
+
+class Window:
+    """Gives access to a part of a log, by offsets from the log's start. It skips blank lines."""
+
+    def __init__(self, data: bytes, base: int = 0) -> None:
+        self.data = data
+        self.base = base
+
+    @classmethod
+    def of(cls, text: str) -> "Window":
+        return cls(text.encode(errors="replace"))
+
+    def line(self, offset: int) -> LogLine:
+        """The line that holds `offset`."""
+        at = offset - self.base
+        start = self._line_start(at, max(0, at - LONGEST_LINE * 3 // 4))
+        rest = _LINE.match(self.data, at, start + LONGEST_LINE)
+        return self._clean(start, rest.end() if rest else at)
+
+    def skip_middle(self, offset: int) -> int:
+        """`offset`, or if it is in the middle of a long line, where that line is read again."""
+        at, reach = offset - self.base, LONGEST_LINE * 3 // 4
+        if at < reach or self._line_start(at, at - reach) > at - reach:
+            return offset
+        ends = (self.data.find(end, at, at + (1 << 19)) for end in (b"\n", b"\r"))
+        end = min((end for end in ends if end >= 0), default=min(len(self.data), at + (1 << 19)))
+        return max(offset, self.base + end - LONGEST_LINE // 4)
+
+    def after(self, offset: int, writer: str | None = None) -> Iterator[LogLine]:
+        """The lines from `offset` on, less those of writers other than `writer`."""
+        for match in _LINE.finditer(self.data, max(0, offset - self.base)):
+            line = self._clean(*match.span())
+            if line.text and (writer is None or line.writer in (None, writer)):
+                yield line
+
+    def before(self, offset: int, floor: int = 0) -> Iterator[LogLine]:
+        """The lines between `floor` and `offset`, last first."""
+        end, floor = offset - self.base, max(0, floor - self.base)
+        while end > floor:
+            start = self._line_start(end, max(floor, end - LONGEST_LINE))
+            if start < end and (line := self._clean(start, end)).text:
+                yield line
+            end = start - 1 if self.data[start - 1 : start] in (b"\n", b"\r") else start
+
+    def raw(self, start: int, end: int) -> bytes:
+        return self.data[max(0, start - self.base) : max(0, end - self.base)]
+
+    def find(self, text: str, start: int, end: int, *, last: bool = False) -> int | None:
+        """Where `text` stands between two offsets, as it was written."""
+        find = self.data.rfind if last else self.data.find
+        at = find(text.encode(), max(0, start - self.base), max(0, end - self.base))
+        return None if at < 0 else self.base + at
+
+    def _line_start(self, end: int, floor: int) -> int:
+        start = max(floor, self.data.rfind(b"\n", floor, end) + 1)
+        return max(start, self.data.rfind(b"\r", start, end) + 1)
+
+    def _clean(self, start: int, end: int) -> LogLine:
+        if end - start > LONGEST_LINE:
+            half = LONGEST_LINE // 2
+            data = self.data[start : start + half] + self.data[end - half : end]
+        else:
+            data = self.data[start:end]
+        text, indent, writer = unwrapped(data)
+        return LogLine(text, self.base + start, self.base + end, indent, writer)
+
+
+def unwrapped(line: bytes) -> tuple[str, int, str | None]:
+    """A line's text, indentation and writer."""
+    text = line.decode(errors="replace")
+    if not text.isprintable() or "^[" in text or "#" in text or not text.isascii():
+        text = _ESCAPE.sub("", text).replace("\xa0", " ").strip("\ufffd").translate(_STRAIGHT)
+    if text.startswith('  File "'):  # The commonest line that is read.
+        return text[2:].rstrip().removesuffix("```"), 2, None
+    wrapper = _WRAPPER.match(text)
+    assert wrapper
+    text = text[wrapper.end() :].rstrip().removesuffix("```")
+    bare = text.lstrip()
+    return bare, len(text) - len(bare), wrapper["writer"]

@@ -1,0 +1,177 @@
+"""Recognise the messages that runtimes print before they end a process."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import NamedTuple
+
+from crashsite.diagnose import GPU_ERRORS, HEAP_ERRORS
+from crashsite.logs.lines import LogLine, Window
+from crashsite.logs.python_stacks import tracebacks
+
+
+class DyingMessage(NamedTuple):
+    text: str
+    start: int
+    end: int
+    prefix: str
+    """What stands before the message on its line."""
+    final: bool
+    """Whether the writer always ends the process afterwards."""
+
+
+class _Form(NamedTuple):
+    """Describes how one kind of last message is written."""
+
+    hint: str
+    """Cheap to look for: a line that lacks it is not tried."""
+    start: str
+    final: bool = True
+    more: int = 0
+    """How many further lines can belong to it."""
+    more_if: str = ""
+
+
+SIGNAL_BANNERS = (
+    "Segmentation fault|Aborted|Bus error|Illegal instruction|Floating[- ]point exception"
+)
+_PANIC = r"thread '[^']*'(?: \(\d+\))? panicked at "
+_GLOG = r"\[?F\d{4,8} [\d:.]+ +\d+ [^\s\]]+\] "
+_FORMS = (
+    _Form("terminate called", r"terminate called after throwing an instance of '", more=5),
+    _Form("terminate called", r"terminate called (?:without an active exception|recursively)"),
+    _Form("pure virtual", r"pure virtual method called$"),
+    _Form("libc++abi", r"libc\+\+abi(?:\.dylib)?: (?:terminat|Pure virtual)", more=4),
+    _Form("AbortHandler", r"Unhandled exception caught in c10/util/AbortHandler\.h"),
+    _Form("Fatal Python", rf"Fatal Python error: (?!{SIGNAL_BANNERS}|Fatal Python)\w"),
+    _Form(
+        "thread: [", r"(?:(?<!\S)\S+:\d+: .{0,900})?block: \[[\d,]+\], thread: \[[\d,]+\] ", False
+    ),
+    _Form("Assertion", r"(?<![\w/.-])(?:[\w.-]+: )?[^\s:]+:\d+: .*Assertion [`'].*['`] failed\.?$"),
+    _Form("Assertion", r"Assertion failed: (?:.*, file .*, line \d+\.?|.* \(\S+: \w+: \d+\))$"),
+    _Form("Assertion", r"Inconsistency detected by ld\.so: "),
+    _Form("failed assertion", r"[^\s/:]+:\d+: failed assertion `"),  # Metal
+    _Form("lookup error", r"(?<=: )symbol lookup error: .*undefined symbol: "),
+    _Form("Could not load", r"^Could not load (?:library|symbol) .*\. Error: ", False),  # cuDNN
+    _Form("panicked at", _PANIC, False, more=3),
+    _Form("overflowed its", r"thread '[^']*'(?: \(\d+\))? has overflowed its stack"),
+    _Form("bytes failed", r"memory allocation of \d+ bytes failed$"),
+    _Form("aborting", r"thread (?:caused non-unwinding panic|panicked while \w+.*)\. aborting"),
+    _Form("fatal runtime", r"fatal runtime error: "),
+    _Form("runtime error: ", r"(?<!\S)\S+:\d+:\d+: runtime error: ", False),
+    _Form("Sanitizer", r"==\d+== ?ERROR: (?!Leak)\w+Sanitizer:? "),
+    _Form(
+        "Check failed",
+        rf"(?:{_GLOG}|(?<!\S)\S+ \S+ [CF] \d+ \d+\]? \S+ +|F \S+:\d+\] ).*Check failed",
+    ),
+    _Form("Check failed", r"(?<!\S)\S+:\d+:  Check failed: ", False, 1, "Bad status: "),
+    _Form("Check failed", r"\[(?:FATAL|libprotobuf FATAL)[^]]*\].*Check failed"),
+    _Form("] ", rf"(?<!\w){_GLOG}|(?<=: )F \S+\.(?:cc|h|cpp):\d+\] "),
+    _Form("OMP: Error", r"OMP: Error #\d+: "),
+    _Form("libgomp", r"libgomp: (?:Thread creation failed|Out of memory)"),
+    _Form("LLVM ERROR", r"LLVM ERROR: "),
+    _Form("FATAL", r"FATAL: exception not rethrown|(?:Intel |Intel one)MKL FATAL ERROR: "),
+    _Form("*** ", r"\*\*\* (?:stack smashing|buffer overflow) detected \*\*\*"),
+    _Form("fork()", r"objc\[\d+\]: .*when fork\(\) was called.*Crashing instead"),
+    _Form("uncaught exception", r"\*\*\* Terminating app due to uncaught exception"),
+    _Form("Q", r"Q\w+: (?:Must construct a Q\w*Application|Destroyed while thread)"),
+    _Form("Qt platform", r"This application failed to start because .*Qt platform plugin"),
+    _Form("ASSERT", r'ASSERT(?: failure in .*|): ".*" ?,? (?:in )?file .*, line \d+$'),
+    _Form("GPU", r"Memory access fault by GPU|Segmentation fault from GPU at"),
+    _Form("Abort was", r"Abort was called at \d+ line in file:", more=1, more_if=r"\S+$"),
+    _Form("", HEAP_ERRORS),
+    _Form("", rf"^.*?(?:{'|'.join(GPU_ERRORS)})", False),
+)
+_HINTS = re.compile(
+    r"\(\): |corrupt|alloc|free|CUDA|cuda|HIP|hip|HSA_|_RESULT_|_PyMem|glibc|fastbin"
+)
+
+_ENDS_MESSAGE = (
+    r"Fatal Python error|Windows fatal|terminate called|libc\+\+abi|At:$|note: |stack backtrace"
+    r"|thread (?:'|caused|panicked)|fatal runtime|Exception raised from|frame #|Traceback \(|```"
+    r"|(?:Current thread|Thread \w+|Process \d+|Program \w+|Stack \(|Extension modules)|[=*_-]{3}"
+    r"|Abort|zsh: |\S+: line \d+: |\[\w+\] |Error: Process|Process completed|\S+\.py(?:::| [.F])"
+    r"|CUDA kernel errors|For debugging consider|Search for `|Compile with `|PASSED|FAILED|\(\w+\) "
+    r"|\$ |.*(?:core dumped|exit (?:code|status|-\d))|[\w.-]+@\S+[$#]"
+)
+_PANIC_TRAIL = rf"note: |stack backtrace:|\d+: |at \S+:\d+|{_PANIC}"
+_EFFECT = re.compile(
+    r"terminate called (?:without|recursively)|thread (?:caused|panicked while)|fatal runtime error"
+    r"|Abort was called|Unhandled exception caught"
+)
+_COMPLAINS = r"(?i)\b(?:error|failed|fatal|cannot|could not|unable to|wrong)\b|_ASSERT\b"
+_OF_NO_DEATH = r"(?i)\b(?:info|debug|warn(?:ing)?|passed|exit)\b|\w+Warning|\.py::|^[+>E] |^FAIL"
+_RECENT = 12
+
+
+def message_at(window: Window, line: LogLine) -> DyingMessage | None:
+    """The dying message that begins on this line."""
+    for form in _FORMS:
+        hinted = form.hint in line.text if form.hint else _HINTS.search(line.text)
+        if hinted and (match := re.search(form.start, line.text)):
+            break
+    else:
+        return None
+    lines, end = [line.text[match.start() :]], line.end
+    for more in islice(window.after(end, line.writer), form.more):
+        if more.text.endswith("(most recent call last):"):  # It quotes a Python exception.
+            lines += (
+                x.exception for x in islice(tracebacks(islice(window.after(more.start), 100)), 1)
+            )
+            break
+        if re.match(_ENDS_MESSAGE, more.text) or not re.match(form.more_if, more.text):
+            break
+        if lines[0].startswith("terminate") and len(lines) == 1 and "what()" not in more.text:
+            break
+        lines.append(" " * more.indent + more.text)
+        end = more.end
+    if form.start == _PANIC:
+        end = _end_of_panics(window.after(end, line.writer), end)
+    return DyingMessage("\n".join(lines), line.start, end, line.text[: match.start()], form.final)
+
+
+def _end_of_panics(lines: Iterable[LogLine], end: int) -> int:
+    """Panics that follow the first at once are its effects."""
+    message_follows = False
+    for line in islice(lines, 1000):
+        if not (message_follows or re.match(_PANIC_TRAIL, line.text)):
+            break
+        message_follows = line.text.startswith("thread '") and line.text.endswith(":")
+        end = line.end
+    return end
+
+
+def join_messages(earlier: str | None, later: str) -> str:
+    """What to keep of two messages of one death."""
+    if not earlier:
+        return later
+    if _EFFECT.match(later) or later in earlier:
+        return earlier
+    if "thread: [" in earlier:
+        # A kernel's assertion is the cause of the device-side assert that the host reports.
+        return earlier if "thread: [" in later else f"{earlier.splitlines()[0]}\n{later}"
+    return later
+
+
+def last_error_line(text: str) -> str | None:
+    """Return the last line if it reports an error. Many libraries print one and then abort."""
+    line = text.rpartition("\n")[2]
+    told = re.search(_COMPLAINS, line) and not re.search(_OF_NO_DEATH, line)
+    return line if told and not re.match(_ENDS_MESSAGE, line) else None
+
+
+def last_words(text: str) -> str | None:
+    """The dying message in the tail of a dead process's standard error."""
+    window = Window.of(text)
+    message, final, end, since = None, False, 0, 0
+    for line in window.after(0):
+        if line.start < end:
+            continue
+        if words := message_at(window, line):
+            related = since <= _RECENT or "device-side assert" in words.text
+            message = join_messages(message if related else None, words.text)
+            final, end, since = words.final, words.end, 0
+        elif not (re.match(_ENDS_MESSAGE, line.text) or line.text.startswith(("File ", "Binary "))):
+            since += 1
+    # A process can outlive a panic or a GPU error, so an old one says nothing of its death.
+    return message if final or since <= _RECENT else None

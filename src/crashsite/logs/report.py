@@ -1,0 +1,69 @@
+"""The record that the reader of a format returns."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from crashsite.logs.lines import LogLine, Window
+from crashsite.model import Environment, Evidence, PythonFrame
+
+
+class Reporter(Enum):
+    """Who reports a death. Several often report the same one, mostly in this order."""
+
+    RUNTIME = auto()
+    """A runtime, in its last message."""
+    HANDLER = auto()
+    """A sanitizer or a signal handler, with a native stack."""
+    PYTHON = auto()
+    """faulthandler or pytest-timeout."""
+    DEBUGGER = auto()
+    """A debugger or the system, perhaps much later."""
+    SHELL = auto()
+    """A shell, which reports each death once."""
+    WRAPPER = auto()
+    """Each program that passes the status on."""
+    PARENT = auto()
+    """A program that outlives its child."""
+    XDIST = auto()
+    FAILURE = auto()
+    """pytest's report of a test that failed."""
+    RECORD = auto()
+    """`crashsite run` prints each crash as a record, a report and a summary, fullest first."""
+    REPORT = auto()
+    SUMMARY = auto()
+
+
+DYING = (Reporter.RUNTIME, Reporter.HANDLER, Reporter.PYTHON)
+STATUS = (Reporter.SHELL, Reporter.WRAPPER, Reporter.PARENT)
+OWN = (Reporter.RECORD, Reporter.REPORT, Reporter.SUMMARY)
+
+
+class DeathReport(Struct):
+    """One report of a death, as the reader of a format found it."""
+
+    reporter: Reporter
+    evidence: Evidence
+    """It is `fatal` only if this report alone proves a death."""
+    start: int
+    end: int
+    prefix: str = ""
+    """The text before the report, on its first line."""
+    always_report: bool = False
+    """Whether to report it even if nothing died."""
+    survived: bool = False
+    """Whether the process is seen to go on."""
+    then_aborts: bool = False
+    """Whether the reporter ends the process by an abort, whatever the fault was."""
+    final: bool = False
+    """Whether it is the status of a whole CI step."""
+    test_stack: list[PythonFrame] = []
+    """The stack of the thread that runs the test. Another thread may have died."""
+    worker: str | None = None
+    other_tests: list[str | None] = []
+    """Further tests that it names."""
+    environment: Environment | None = None
+
+
+Reader = Callable[[Window, LogLine], DeathReport | None]

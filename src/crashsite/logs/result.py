@@ -1,0 +1,40 @@
+"""The result of reading one log."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from crashsite.diagnose import BUILT_IN, Knowledge, Masking, diagnose
+from crashsite.model import CUT_SHORT, Crash, Environment, Evidence
+
+
+class Unread(StrEnum):
+    """Why a part of a log was not read. The store keeps these values."""
+
+    CUT_SHORT = CUT_SHORT
+    NOT_TEXT = "not text"
+    UNREADABLE = "unreadable"
+
+
+class Log(Struct, kw_only=True):
+    name: str
+    evidence: list[Evidence] = []
+    """One item for each death, in order. What `crashsite run` diagnosed is a `Crash` already."""
+    environment: Environment | None = None
+    notes: list[str] = []
+    """What else a reader must know, such as that the log just stops."""
+    unread: Unread | None = None
+    """Set if a part was not read, and so may hide a crash."""
+    stops: bool = False
+    """Whether it ends in the middle of a test run, with no crash to explain that."""
+
+    def crashes(
+        self, knowledge: Knowledge = BUILT_IN, masking: Masking | None = None
+    ) -> list[Crash]:
+        # The line that `run` prints in CI holds too few frames to be diagnosed again.
+        return [
+            (masking.record(each) if masking else each)
+            if isinstance(each, Crash)
+            else diagnose(each, self.environment, knowledge, masking)
+            for each in self.evidence
+        ]
