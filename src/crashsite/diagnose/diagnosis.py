@@ -9,7 +9,7 @@ from msgspec import structs
 from crashsite.diagnose.cause import explain, known_cause
 from crashsite.diagnose.frames import blame, is_allocator, is_system, name_of
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, group_id
-from crashsite.diagnose.signature import sign
+from crashsite.diagnose.signature import former_signatures, sign
 from crashsite.model import MASK, Crash, Environment, Evidence, Kind
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def diagnose(
     rule = known_cause(evidence, kind, environment, knowledge)
     blamed = blame(evidence.native_stack, knowledge)
     keys = identity = sign(evidence, kind, blamed, knowledge)
-    former = [identity.former]
+    former = [identity.former, *former_signatures(evidence, kind, blamed, knowledge)]
     if masking:
         said = evidence.message and masking.everywhere(evidence.message)
         test = evidence.test and masking.everywhere(evidence.test)

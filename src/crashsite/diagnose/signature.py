@@ -5,12 +5,17 @@ route that led to it; fewer would merge all that ends in `abort` or `free`.
 """
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from crashsite.diagnose.frames import (
     Blame,
+    blame,
     file_of,
     is_eval_loop,
+    is_exiting,
     is_helper,
     is_interpreter,
     meanwhile,
@@ -27,9 +32,14 @@ _ARBITRARY_STACK = ("killed", "gpu-fault")
 """Kinds whose native stack shows only where the process happened to be."""
 _MODULE_TAIL = re.compile(r"(?:-[0-9a-f]{8})*(?:\.(?:cpython|cp3|abi3|so|pyd|dll|dylib|exe).*)?$")
 _VARIABLE = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z\d])\d+|(?:[A-Za-z]:)?[\\/][^\s:]*[\\/]")
+_FIRST_ALLOCATORS = re.compile(r"(?:__GI_)?(?:__libc_|_int_)?(?:malloc|calloc|realloc|c?free)$")
+_FIRST_EXITS = re.compile(r"_?Py_Finalize|__run_exit_handlers$")
+"""The frames that version 0.1.0 knew. With the others, it gave a crash another signature."""
 
 
 class Keys(NamedTuple):
+    """A crash's signature, and the keys by each stack alone, of which the signature is the best."""
+
     signature: str
     strength: Strength
     native: str | None
@@ -75,6 +85,39 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
     if kind == "killed" and evidence.out_of_memory:
         return Keys(f"{kind}: out of memory{where}", "weak", None, None, f"{kind}: {how}{where}")
     return Keys(f"{kind}: {how}{where}", "weak", None, None)
+
+
+def former_signatures(
+    evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge
+) -> Iterator[str]:
+    """The signatures that this crash got where less was known of it. Their ids are its aliases.
+
+    A change that gives crashes a better signature adds the old one here.
+    """
+    stack = evidence.native_stack
+    if (culprit := blamed.culprit) and culprit.function and culprit.module_offset is not None:
+        # Without symbols, this one frame may have had no name, or all frames of its module.
+        for whole_module in (False, True):
+            nameless = [
+                NativeFrame(f.module, offset=f.module_offset)
+                if f == culprit or (whole_module and f.module == culprit.module)
+                else f
+                for f in stack
+                if not f.inlined
+            ]
+            keys = sign(
+                replace(evidence, native_stack=nameless),
+                kind,
+                blame(nameless, knowledge),
+                knowledge,
+            )
+            yield from filter(None, [keys.native])
+    names = [frame.function or "" for frame in stack]
+    faulted = evidence.signal == "SIGSEGV" or evidence.exit_code == 0xC0000005
+    if kind == "heap-corruption" and faulted and not any(map(_FIRST_ALLOCATORS.match, names)):
+        yield sign(evidence, "segfault", blamed, knowledge).signature
+    if evidence.phase == "exit" and is_exiting(stack) and not any(map(_FIRST_EXITS.match, names)):
+        yield sign(replace(evidence, phase=None), kind, blamed, knowledge).signature
 
 
 def _native_labels(

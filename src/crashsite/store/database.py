@@ -8,38 +8,11 @@ from pathlib import Path
 
 from crashsite.errors import UserError
 from crashsite.home import FOLDER, home
+from crashsite.store.migrations import MIGRATIONS
 
-VERSION = 1
 _APPLICATION = int.from_bytes(b"CRSH")
 _SMALL = 8 << 20
 """A store up to this size is checked for damage whenever it is opened."""
-_SCHEMA = f"""
-CREATE TABLE words (id INTEGER PRIMARY KEY, name TEXT, value TEXT, UNIQUE (name, value));
-CREATE TABLE setups (id INTEGER PRIMARY KEY, digest BLOB UNIQUE, data BLOB);
-CREATE TABLE suites (id INTEGER PRIMARY KEY, digest BLOB UNIQUE, data BLOB);
-CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB UNIQUE, data BLOB);
-CREATE TABLE tests (id INTEGER PRIMARY KEY, function TEXT, file TEXT, UNIQUE (function, file));
-CREATE TABLE jobs (
-    id INTEGER PRIMARY KEY, setup INT, suite INT, runner INT, name INT, purpose INT, line INT,
-    revision INT, created INT, started INT, counted INT, missing TEXT, stamp TEXT,
-    key TEXT UNIQUE
-);
-CREATE INDEX jobs_missing ON jobs (missing) WHERE missing IS NOT NULL;
-CREATE TABLE details (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, data BLOB);
-CREATE TABLE crashes (
-    id INTEGER PRIMARY KEY, job INT REFERENCES jobs ON DELETE CASCADE, grp TEXT, kind TEXT,
-    signature TEXT, strength TEXT, python_key TEXT, test TEXT, frames INT, rules TEXT,
-    environment INT
-);
-CREATE INDEX crashes_job ON crashes (job);
-CREATE INDEX crashes_group ON crashes (grp);
-CREATE TABLE evidence (crash INTEGER PRIMARY KEY REFERENCES crashes ON DELETE CASCADE, data BLOB);
-CREATE TABLE finished (key TEXT PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
-CREATE TABLE dependencies (name TEXT PRIMARY KEY, pattern TEXT, url TEXT);
-CREATE TABLE experiments (id INTEGER PRIMARY KEY, grp TEXT, kind TEXT, time INT, data BLOB);
-PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {VERSION}
-"""
 
 
 def default_path() -> str:
@@ -68,8 +41,11 @@ def connect(path: str, *, create: bool, wait: float, check: bool) -> Iterator[sq
         raise UserError(f"cannot open the store {path}: {error}") from None
     try:
         with closing(db):
-            _prepare(db, path, check)
-            yield db
+            version = _check(db, path, check)
+            with closing(_migrated(db, version, create)) as current:
+                current.execute("PRAGMA foreign_keys = ON")
+                current.execute("PRAGMA synchronous = NORMAL")
+                yield current
     except sqlite3.DatabaseError as error:
         name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
@@ -84,33 +60,50 @@ def _damaged(path: str, why: str) -> UserError:
     )
 
 
-def _prepare(db: sqlite3.Connection, path: str, check: bool) -> None:
-    state = (
+def _check(db: sqlite3.Connection, path: str, thorough: bool) -> int:
+    """The store's version, which is 0 for an empty file. Refuses what must not be written to."""
+    application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) "
         "FROM pragma_application_id, pragma_user_version"
-    )
-    if db.execute(state).fetchone() == (0, 0, 0):
-        # Of several that make the store at once, SQLite lets one switch, and the rest not wait.
-        with suppress(sqlite3.OperationalError):
-            db.execute("PRAGMA journal_mode = WAL")
-        with transaction(db):
-            if db.execute(state).fetchone() == (0, 0, 0):
-                for statement in _SCHEMA.split(";"):
-                    db.execute(statement)
-    application, version, _ = db.execute(state).fetchone()
-    if application != _APPLICATION:
+    ).fetchone()
+    if application != _APPLICATION and (application or version or tables):
         raise UserError(f"{path} is a database, but not a crashsite store")
-    if version != VERSION:
+    if version > len(MIGRATIONS):
         raise UserError(
-            f"the store {path} has version {version}, and this crashsite reads version {VERSION}. "
-            "Use a newer crashsite, or choose another store with --store."
+            f"the store {path} has version {version}, and this crashsite reads version "
+            f"{len(MIGRATIONS)}. Use a newer crashsite, or choose another store with --store."
         )
-    if check or os.path.getsize(path) <= _SMALL:
+    if version and (thorough or os.path.getsize(path) <= _SMALL):
         (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise _damaged(path, verdict.splitlines()[-1])
-    db.execute("PRAGMA foreign_keys = ON")
-    db.execute("PRAGMA synchronous = NORMAL")
+    return int(version)
+
+
+def _migrated(db: sqlite3.Connection, version: int, must_write: bool) -> sqlite3.Connection:
+    """Apply the missing steps, all or none. A read-only store is migrated in a temporary copy."""
+    if version == len(MIGRATIONS):
+        return db
+    if not version:
+        # Of several that make the store at once, SQLite lets one switch, and the rest not wait.
+        with suppress(sqlite3.OperationalError):
+            db.execute("PRAGMA journal_mode = WAL")
+    try:
+        with transaction(db):
+            # Another process may have migrated it while this one waited for the lock.
+            (done,) = db.execute("PRAGMA user_version").fetchone()
+            db.execute(f"PRAGMA application_id = {_APPLICATION}")
+            for number, step in enumerate(MIGRATIONS[done:], done + 1):
+                for statement in step.split(";\n"):
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {number}")
+    except sqlite3.OperationalError as error:
+        if must_write or not error.sqlite_errorname.startswith("SQLITE_READONLY"):
+            raise
+        db.backup(copy := sqlite3.connect("", isolation_level=None))
+        _migrated(copy, version, True).execute("PRAGMA query_only = ON")
+        return copy
+    return db
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from crashsite import diagnose
-from crashsite.diagnose import BUILT_IN, Knowledge, diagnose_again
+from crashsite.diagnose import BUILT_IN, Knowledge, as_id, diagnose_again, group_id
 from crashsite.errors import UserError
 from crashsite.model import (
     Coverage,
@@ -178,11 +178,11 @@ class Store:
             return Overview(coverage=self.coverage(), groups=groups, families=families)
 
     def subject(self, name: str, overview: Overview | None = None) -> Subject:
-        """A group by its id or the start of it, or its family by `f-` and that."""
+        """A group by its signature, its id or the start of that; or, after `f-`, its family."""
         from crashsite.analysis.groups import FAMILY
 
         overview = overview or self.overview()
-        start = name.strip().lower().removeprefix(FAMILY)
+        start = as_id(name).removeprefix(FAMILY)
         groups = [group for group in overview.groups if start and group.id.startswith(start)]
         if start and not groups:
             renamed = {g for g, ids in self._aliases().items() for x in ids if x.startswith(start)}
@@ -193,11 +193,14 @@ class Store:
             raise UserError(f"{problem} {name!r}. List them with: crashsite groups")
         chosen = groups[0].id
         family = next((f for f in overview.families if f.id == groups[0].family), None)
-        if family and name.strip().lower().startswith(FAMILY):
+        if family and as_id(name).startswith(FAMILY):
             chosen, groups = family.id, [g for g in overview.groups if g.family == family.id]
         ids = [group.id for group in groups]
         query = f"{_EVIDENCE} WHERE grp = ? ORDER BY frames DESC, started DESC, key LIMIT 1"
         _, crash, environment = _decoded(*self._db.execute(query, ids[:1]).fetchone())
+        # An experiment may have been saved under an id that this store never had for the crash.
+        former = [] if crash.out_of_memory else crash.aliases
+        unused = [each for each in former if all(each != group.id for group in overview.groups)]
         return Subject(
             id=chosen,
             groups=groups,
@@ -205,7 +208,7 @@ class Store:
             crash=msgspec.structs.replace(crash, known_issue=groups[0].known_issue),
             environment=environment,
             occurrences=self.occurrences(*ids),
-            experiments=self.experiments(chosen, *ids),
+            experiments=self.experiments(chosen, *ids, *unused),
             coverage=overview.coverage,
         )
 
@@ -223,7 +226,7 @@ class Store:
         ]
 
     def _aliases(self) -> dict[str, list[str]]:
-        """The other ids that the crashes of each group have had."""
+        """The other ids by which each group is known: `same_bug.ids_of`, for the whole store."""
         query = (
             "SELECT DISTINCT grp, value FROM crashes JOIN evidence ON crash = crashes.id, "
             "json_each(CAST(data AS TEXT), '$.aliases') ORDER BY value"
@@ -231,6 +234,9 @@ class Store:
         aliases: dict[str, list[str]] = {}
         for group, alias in self._db.execute(query):
             aliases.setdefault(group, []).append(alias)
+        query = "SELECT DISTINCT grp, python_key FROM crashes WHERE python_key IS NOT NULL"
+        for group, key in self._db.execute(query):
+            aliases.setdefault(group, []).append(group_id(key))
         return aliases
 
     def _diagnose_again(self) -> None:
@@ -251,7 +257,8 @@ class Store:
                     db.execute("UPDATE evidence SET data = ? WHERE crash = ?", [data, number])
                     # Where a group is split, its experiments stay with the part that keeps the id.
                     db.execute(
-                        "UPDATE experiments SET grp = :new WHERE grp = :old "
+                        "UPDATE experiments SET grp = replace(grp, :old, :new) "
+                        "WHERE grp IN (:old, 'f-' || :old) "
                         "AND NOT EXISTS (SELECT 1 FROM crashes WHERE grp = :old)",
                         {"new": new.group, "old": old.group},
                     )
