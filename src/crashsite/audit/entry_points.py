@@ -31,7 +31,7 @@ def at_load(program: Program) -> dict[int, str]:
 
 
 def _constructors(program: Program) -> list[int]:
-    """Windows runtimes walk their own lists of constructors, which no header points to."""
+    """Find the constructors in a Windows runtime's own lists, which no header points to."""
     image = program.image
     in_code = image.inside(image.targets, "executable")
     slots, targets = image.slots[in_code], image.targets[in_code]

@@ -85,7 +85,7 @@ class FunctionBody:
         return any(registers in text and (name[0] in "vk") == vex for _, _, name, text in rows)
 
     def fingerprint(self) -> int:
-        """Stays the same when the function only moves."""
+        """Hash the mnemonics, so that the result stays the same when the function moves."""
         return zlib.crc32(" ".join(self.rows[index][2] for index in sorted(self.live)).encode())
 
     def _follow(self) -> None:
@@ -115,7 +115,7 @@ class FunctionBody:
             self.successors |= cases
 
     def _find_dead_calls(self) -> None:
-        """A failed check often ends in a call that never returns, and unrelated code follows it.
+        """Find the calls that never return, and so do not lead to the code after them.
 
         Compilers put such blocks after a return. One that did go on would end in a jump.
         """

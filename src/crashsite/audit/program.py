@@ -198,7 +198,7 @@ def read_events(
 
 
 def _cut_off_tables(image: Image, at: Addresses, starts: Addresses, ends: Addresses) -> None:
-    """MSVC puts a function's jump tables at its end, where they would decode as anything."""
+    """End each function before its jump tables, which MSVC puts there and which are not code."""
     tables, users = gather(image.file, at + 1, "<u4"), holding(starts, ends, at)
     own = (users >= 0) & (tables > at)
     np.minimum.at(ends, users[own], tables[own])

@@ -60,7 +60,7 @@ class CallSearch:
         return self._bodies[function]
 
     def found_one(self) -> None:
-        """The verdict is settled, so the rest of the list is worth less time."""
+        """Lower the budget, because one finding already decides the exit status."""
         self._budget = min(self._budget, self._decoded + _BUDGET_AFTER_A_FINDING)
 
     def can_decode(self, function: int) -> bool:

@@ -225,7 +225,7 @@ def is_repeat(incident: Incident, placed: PlacedReport) -> bool:
 
 
 def output_before(placed: PlacedReport) -> str | None:
-    """What the test, or else the command, printed last."""
+    """Return what the test, or else the command, printed last."""
     lines: list[str] = []
     for line in islice(placed.window.before(placed.report.start, placed.floor), _OUTPUT_LINES):
         place, is_script = place_of(line.text), not lines and is_step_script(placed.window, line)
@@ -265,7 +265,7 @@ def place_after(placed: PlacedReport) -> tuple[Place, int] | None:
 
 
 def ends_a_run(placed: PlacedReport) -> bool:
-    """Whether a status that names no crash came while tests ran, which makes it one."""
+    """Tell whether a status that names no fault came while tests ran, and so is a crash."""
     evidence, place = placed.report.evidence, placed.place
     output = output_before(placed) or ""
     if evidence.exit_code == 127:
@@ -313,7 +313,7 @@ class XdistWorkers:
             self._named[report.worker, test] = named
 
     def name_tests(self) -> None:
-        """Stacks that show their test go first, since dumps and notices can come in any order."""
+        """Give each dead worker its test. Dumps and notices can come in any order."""
         dead = [i for i in self._incidents[self._first :] if i.evidence.fatal]
         free = dict.fromkeys(i for i in dead if i.evidence.role != "child")
         of_function: dict[str | None, deque[Incident]] = {}
@@ -485,7 +485,7 @@ class Correlator:
             same_test.append(incident)
 
     def _merge_rerun(self, incident: Incident) -> None:
-        """A crash that is run again under a debugger is the same crash, now with its stack."""
+        """Merge a crash that was run again under a debugger into the first, which lacks a stack."""
         if len(self.incidents) < 2 or self.incidents[-1] is not incident:
             return
         first, again = self.incidents[-2].evidence, incident.evidence
@@ -498,7 +498,7 @@ class Correlator:
 
 
 def own_crashes(reports: list[DeathReport]) -> list[Evidence]:
-    """Return each crash once that `crashsite run` printed, although it prints up to three forms."""
+    """List the crashes that `crashsite run` printed, counting its three forms of each as one."""
     crashes: list[tuple[int, Evidence]] = []
     told: Counter[tuple[str, str | None]] = Counter()
     groups: Counter[str] = Counter()

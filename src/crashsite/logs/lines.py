@@ -62,7 +62,7 @@ class Window:
         return self._clean(start, rest.end() if rest else at)
 
     def skip_middle(self, offset: int) -> int:
-        """`offset`, or if it is in the middle of a long line, where that line is read again."""
+        """Return `offset`, or, inside a very long line, the offset of that line's last part."""
         at, reach = offset - self.base, LONGEST_LINE * 3 // 4
         if at < reach or self._line_start(at, at - reach) > at - reach:
             return offset
@@ -71,7 +71,7 @@ class Window:
         return max(offset, self.base + end - LONGEST_LINE // 4)
 
     def after(self, offset: int, writer: str | None = None) -> Iterator[LogLine]:
-        """The lines from `offset` on, less those of writers other than `writer`."""
+        """Yield the lines from `offset` on. With `writer`, skip the lines of other processes."""
         for match in _LINE.finditer(self.data, max(0, offset - self.base)):
             line = self._clean(*match.span())
             if line.text and (writer is None or line.writer in (None, writer)):
@@ -110,7 +110,7 @@ class Window:
 
 
 def unwrapped(line: bytes) -> tuple[str, int, str | None]:
-    """A line's text, indentation and writer."""
+    """Clean a line, and return its text, its indentation and its writer."""
     text = line.decode(errors="replace")
     if not text.isprintable() or "^[" in text or "#" in text or not text.isascii():
         text = _ESCAPE.sub("", text).replace("\xa0", " ").strip("\ufffd").translate(_STRAIGHT)

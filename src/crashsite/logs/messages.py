@@ -131,7 +131,7 @@ def message_at(window: Window, line: LogLine) -> DyingMessage | None:
 
 
 def _end_of_panics(lines: Iterable[LogLine], end: int) -> int:
-    """Panics that follow the first at once are its effects."""
+    """Find the end of the panics that directly follow the first, and are its effects."""
     message_follows = False
     for line in islice(lines, 1000):
         if not (message_follows or re.match(_PANIC_TRAIL, line.text)):
@@ -142,7 +142,7 @@ def _end_of_panics(lines: Iterable[LogLine], end: int) -> int:
 
 
 def join_messages(earlier: str | None, later: str) -> str:
-    """What to keep of two messages of one death."""
+    """Choose what to keep of two messages about one death."""
     if not earlier:
         return later
     if _EFFECT.match(later) or later in earlier:

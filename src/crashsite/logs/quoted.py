@@ -43,7 +43,7 @@ def is_quoted(window: Window, line: LogLine, prefix: str) -> bool:
 
 
 def is_step_script(window: Window, line: LogLine) -> bool:
-    """GitHub Actions heads a step with `Run`, its script, `shell:` and its variables."""
+    """Tell whether the line is in the script that GitHub Actions prints before a step."""
     far_back, far_on = line.start - _STEP_SCRIPT, line.end + _STEP_SCRIPT
     end = window.find("##[endgroup]", line.end, far_on)
     start = window.find("##[", far_back, line.start, last=True) if end else None
@@ -61,7 +61,7 @@ def is_step_script(window: Window, line: LogLine) -> bool:
 
 
 def _is_announced(window: Window, line: LogLine) -> bool:
-    """The output of an `echo`, or the docstring or diff in a report of unittest."""
+    """Tell whether the line is the output of `echo`, or a docstring or diff of unittest."""
     for count, above in enumerate(islice(window.before(line.start, line.start - 8192), 40)):
         if count == 0 and above.text.startswith(("+ echo", "++ echo", "$ echo")):
             return line.text in above.text
@@ -75,7 +75,7 @@ def _is_announced(window: Window, line: LogLine) -> bool:
 
 
 def _is_listed(window: Window, line: LogLine) -> bool:
-    """In the source or the diff of a failed test, or in the body of a commit message."""
+    """Tell whether the line is in a failed test's source or diff, or in a commit message."""
     near = line.start - 16384
     if line.indent >= 4 and window.find("Date: ", near, line.start) is not None:
         outer = (x for x in islice(window.before(line.start), 60) if x.indent < line.indent)

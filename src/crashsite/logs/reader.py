@@ -121,7 +121,7 @@ def _read_report(window: Window, line: LogLine) -> DeathReport | None:
 
 
 def _is_replayed(window: Window, line: LogLine) -> bool:
-    """docker build prints the last lines of a failed step again, with the same times."""
+    """Tell whether docker build is printing this line of a failed step a second time."""
     timed = re.search(rb"(?<![\d.:])(\d+\.\d+ .*)", window.raw(line.start, line.end))
     if not timed or window.find("------", line.start - 8192, line.start) is None:
         return False

@@ -17,6 +17,8 @@ class Unread(StrEnum):
 
 
 class Log(Struct, kw_only=True):
+    """What one log shows: its crashes, its environment, and what could not be read."""
+
     name: str
     evidence: list[Evidence] = []
     """One item for each death, in order. What `crashsite run` diagnosed is a `Crash` already."""

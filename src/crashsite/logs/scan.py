@@ -90,7 +90,7 @@ class Scan:
                 yield from search()
 
     def _show(self, start: int, end: int) -> None:
-        """Chunks are copied only where there is a marker, which in most of a log there is not."""
+        """Copy this range into the window. Most of a log has no marker, and is never copied."""
         window, parts, at = self.window, [], self._start
         start, end = max(start, at), min(end, self.end)
         if window.base <= start and end <= window.base + len(window.data):

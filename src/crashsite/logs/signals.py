@@ -99,7 +99,7 @@ def from_status(text: str) -> Evidence:
 def name_signal(
     report: DeathReport, line: LogLine, window: Window, environment: Environment | None
 ) -> list[str]:
-    """Put a name in place of the number. Where there is none, return a note that says so."""
+    """Name a signal whose number differs between systems, or return a note that it is unknown."""
     evidence = report.evidence
     if not (names := BY_SYSTEM.get(number := evidence.signal or "")):
         return []
@@ -123,7 +123,7 @@ def name_signal(
 
 
 def _system(window: Window, line: LogLine, environment: Environment | None) -> str | None:
-    """By the last header of pytest, the log's environment, or else paths of only one system."""
+    """Find the system from pytest's header, the log's environment, or else typical paths."""
     platform = (environment and environment.platform) or ""
     start, end = line.start - _NEAR, line.end + _NEAR
     if (at := window.find(" -- Python ", start, line.start, last=True)) is not None:

@@ -162,7 +162,7 @@ def in_worker(stack: list[PythonFrame]) -> bool:
 
 
 def phase_of(stack: list[PythonFrame]) -> Phase | None:
-    """pytest's own phase wins over those of unittest and fixtures, which run inside it."""
+    """Find the phase that a stack shows. pytest's own wins over those that run inside it."""
     names = [frame.function for frame in stack if frame.function in _PHASES]
     name = next((name for name in names if name in _PYTEST_PHASES), names[0] if names else "")
     return _PHASES.get(name)
@@ -234,7 +234,7 @@ def _test_id(
 
 
 def _full_id(test: str, window: Window, offset: int) -> str:
-    """A failure's header lacks the file, which the short summary gives."""
+    """Add the file to the test name in a failure's header, from pytest's short summary."""
     at: int | None = offset
     for _ in range(0 if ".py::" in test else 20):
         if at is None or (at := window.find(f".py::{test}", at, offset + (1 << 18))) is None:

@@ -23,7 +23,7 @@ _DOWNLOADERS, _READERS = 32, 2
 
 
 def open_source(name: str, filters: Filters, api_url: str | None = None) -> "Service | str":
-    """A service, or the path of a folder or file. Nothing is fetched yet."""
+    """Return the service, or the path, that `name` stands for. Nothing is fetched yet."""
     if filters.since and filters.until and filters.since > filters.until:
         raise UserError("--since is later than --until")
     kind, colon, project = name.partition(":")

@@ -181,7 +181,7 @@ def _texts(store: Store) -> list[StoredText]:
 
 
 def _precedence(text: StoredText) -> tuple[object, ...]:
-    """A service's job is kept first, then a file that is still there, then the older."""
+    """Sort first what is kept: a service's job, then a file that still exists, then the older."""
     gone = text.file is not None and not os.path.lexists(text.file.removeprefix("file:"))
     return text.file is not None, gone, text.modified, len(text.key), text.key
 
@@ -196,9 +196,10 @@ def _place(text: StoredText) -> tuple[str, str]:
 
 
 def _equal_texts(texts: Iterable[StoredText]) -> Pairs:
-    """Short logs of two jobs can be equal, so those are copies only if their names say so too.
+    """Find the texts that are equal to another.
 
-    That is where they have the same name in one folder, or in folders that share a unique text.
+    Short logs of two jobs can be equal. So those are copies only if they have the same name, in one
+    folder or in folders that share a unique text.
     """
     first: dict[tuple[str, ...], StoredText] = {}
     source: dict[str, str] = {}
@@ -213,7 +214,7 @@ def _equal_texts(texts: Iterable[StoredText]) -> Pairs:
 
 
 def _other_forms(texts: Iterable[StoredText]) -> Pairs:
-    """A job's log, JUnit file and crashes.json, where a name or process ids tie them together."""
+    """Find the log, JUnit file and crashes.json of one job, by their names or process ids."""
     tied: dict[tuple[str, ...], list[StoredText]] = defaultdict(list)
     beside: dict[tuple[str, ...], list[StoredText]] = defaultdict(list)
     for text in texts:

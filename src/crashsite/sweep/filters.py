@@ -21,7 +21,7 @@ class Filters(NamedTuple):
     jobs: tuple[str, ...] = ()
 
     def in_window(self, moment: int) -> bool:
-        """An unknown time is no reason to miss a job."""
+        """Tell whether a time is wanted. An unknown time is, so that no job is missed."""
         return not moment or (self.since or 0) <= moment <= (self.until or moment)
 
     def wants_branch(self, name: str | None) -> bool:
@@ -42,7 +42,7 @@ def _matches(name: str, wanted: str) -> bool:
 
 
 def seconds(text: str | None) -> int:
-    """An ISO 8601 time, in UTC unless it says otherwise; 0 if it is none."""
+    """Read an ISO 8601 time, in UTC unless it says otherwise. Return 0 if it is not one."""
     try:
         moment = datetime.fromisoformat(text or "")
     except ValueError:

@@ -18,7 +18,8 @@ _PATTERNS = (
     ("python", r"(?<![\d.])3\.([6-9]|[12]\d)(?:\.\d+)?(t?)(?!\.\d)", r"3.\1\2"),
     ("gpu", r"(?:gpu[ _=-])?(g?[abhpv][1-3]00|t4|l40?s?|a10g?|rtx\w+|mi\d{3}[ax]?)", r"\1"),
     ("gpu", r"gpu[ =](\w*\d\w*)", r"\1"),
-    ("driver label", r"(?<=-)(latest|earliest)(?=-\d+$)", r"\1"),
+    ("driver label", r"driver[ _=-]?(latest|earliest)", r"\1"),
+    ("driver label", r"(?<=-)(latest|earliest)(?=-\d+$)", r"\1"),  # as in gpu-l4-latest-1
 )
 """A trait's name, how it is written, and its value. The first that matches wins."""
 _COMPILED = [
@@ -87,7 +88,7 @@ def traits(
 
 
 def _of_file(path: str) -> tuple[dict[str, str], list[tuple[str, str]], str]:
-    """Files are named at will, even by their outcome, so only what is plainly a setting counts."""
+    """Find the traits in a path. It may name the outcome, so only clear settings count."""
     folders, _, file = re.sub(r"[\\:]", "/", path).rpartition("/")
     name = re.sub(r"^-?\d+[_-]|(?:\.(?:log|txt|xml|json|out|gz|bz2|xz))+$", "", file)
     name = re.sub(r"(?:[_-](?:run|job)?[_-]?\d+|^(?:run|job)[_-]?\d+[_-]?)(?=$|[_-])", "", name)

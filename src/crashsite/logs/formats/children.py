@@ -63,5 +63,5 @@ def read(window: Window, line: LogLine) -> DeathReport | None:
 
 
 def _prefix(match: re.Match[str]) -> str:
-    """The short summary repeats a failure's first line, and a paste may hold nothing else."""
+    """Return the text before a match, without the start of a line of pytest's short summary."""
     return re.sub(r"^(?:FAILED|ERROR) .*? - ", "", match.string[: match.start()])

@@ -72,7 +72,7 @@ def gdb(window: Window, line: LogLine) -> DeathReport | None:
 def _gdb_stacks(
     window: Window, start: int, report: DeathReport, thread: str | None
 ) -> list[tuple[bool, list[NativeFrame]]]:
-    """Each stack after a stop, and whether it can be the stopped thread's."""
+    """Read each stack after a stop, and say whether it can be the stopped thread's."""
     stacks: list[tuple[bool, list[str]]] = []
     evidence, listed, stray, last = report.evidence, None, 0, ""
     for line in islice(window.after(start), 200_000):
@@ -110,7 +110,7 @@ def _gdb_stacks(
 
 
 def _is_new_signal(text: str, evidence: Evidence) -> bool:
-    """The JVM and OpenSSL raise signals on purpose, and the user continues past them."""
+    """Tell whether another signal follows. The JVM and OpenSSL raise some on purpose."""
     stop = re.search(_GDB_STOP, text)
     return bool(stop and "received" in text and evidence.signal not in (None, stop["signal"]))
 

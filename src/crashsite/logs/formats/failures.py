@@ -48,7 +48,7 @@ def _captured(window: Window, line: LogLine) -> Evidence | None:
 
 
 def _warned(window: Window, line: LogLine) -> Evidence | None:
-    """pytest takes the exceptions of threads out of the output, and lists them as warnings."""
+    """Read the exception of a thread, which pytest lists among its warnings."""
     node = re.fullmatch(NODE_ID, next(window.before(line.start), line).text)
     at = window.find(_header(node[0]), 0, line.start, last=True) if node else None
     if not node or at is None or not (failure := _exception(window, window.line(at).end)):
@@ -60,7 +60,7 @@ def _warned(window: Window, line: LogLine) -> Evidence | None:
 
 
 def _uncaptured(window: Window, line: LogLine) -> Evidence | None:
-    """Without capture, a helper's traceback comes before the failure that it leads to."""
+    """Read a helper's traceback that comes before the failure, because capture is off."""
     start = [line, *islice(window.before(line.start), 2)][-1].start
     place = place_before(window, line.start, line.start - 8192, "", OUTSIDE) or OUTSIDE
     if place.state in REPORTING:

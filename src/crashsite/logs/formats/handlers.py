@@ -132,7 +132,7 @@ def _c10(text: str) -> NativeFrame | None:
 
 
 def _c10_windows(text: str) -> NativeFrame | None:
-    """The address, then that of the nearest symbol, without a space."""
+    """Read a frame that starts with its address and that of the nearest symbol, joined."""
     match = re.search(
         r"([0-9A-F]{16})(?:([0-9A-F]{16})| <[^>]*>) ([^\s!]+)!(.*?) \[(.*) @ (.*)\]$", text
     )

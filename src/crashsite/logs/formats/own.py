@@ -38,7 +38,7 @@ def read(window: Window, line: LogLine) -> DeathReport | None:
 
 
 def _block(window: Window, line: LogLine) -> DeathReport | None:
-    """Taken whole from its first row, so that no other reader meets the message in it."""
+    """Read one crash's report whole, so that no other reader meets the message in it."""
     above = next(window.before(line.start), None)
     if not above or not (headline := re.search(_HEADLINE, _unescaped(above.text))):
         return None
@@ -77,7 +77,7 @@ def _block(window: Window, line: LogLine) -> DeathReport | None:
 
 
 def _unescaped(text: str) -> str:
-    """A test's id that looks like a CI command is printed with an escape."""
+    """Restore a test id that `run` escaped because it looked like a CI command."""
     return text.replace("#\\x23", "##").replace(" \\x3a:", " ::")
 
 

@@ -17,7 +17,7 @@ _REGISTER = r"\b(?:zmm\d\d?|[xy]mm(?:1[6-9]|2\d|3[01]))\b"
 
 
 def mentioned(data: bytes) -> list[Evidence]:
-    """In a log, such words are names and titles, so only other text is read for them."""
+    """Find the crashes that prose names. In a log such words are only titles, so it has none."""
     text = data.decode(errors="replace")
     found: dict[int, Evidence] = {}
     if "0x" in text.lower():

@@ -107,7 +107,7 @@ def _macos_frame(text: str) -> NativeFrame | None:
 
 
 def from_ips(data: bytes) -> Evidence | None:
-    """An .ips file is one line of JSON about the report, and then the report."""
+    """Read a macOS .ips file, which is one line of JSON about the report and then the report."""
     try:
         report: Any = msgspec.json.decode(data.partition(b"\n")[2])
         images = [image.get("name") for image in report["usedImages"]]

@@ -64,7 +64,7 @@ def as_text(name: str, chunks: Iterable[bytes], gap: Log) -> Iterator[bytes]:
 
 
 def _node_id(attributes: dict[str, str]) -> str:
-    """pytest writes `tests/test_a.py::TestB::test_c` as class `tests.test_a.TestB`."""
+    """Rebuild `tests/test_a.py::TestB::test_c`, whose class is written `tests.test_a.TestB`."""
     path = attributes.get("classname", "").split(".")
     classes: list[str] = []
     while len(path) > 1 and path[-1][:1].isupper():

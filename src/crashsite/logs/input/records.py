@@ -78,7 +78,7 @@ def _messages(value: object, *, is_message: bool) -> Iterator[str]:
 
 
 def rejoined(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """A line flagged `+` goes on where the last line of its stream ended."""
+    """Join GitLab's split lines. A line flagged `+` continues the last line of its stream."""
     rest = b""
     for chunk in chunks:
         data = rest + chunk

@@ -120,7 +120,7 @@ class Unpacker:
         self._name = ""
 
     def texts(self, source: Source, name: str) -> Texts:
-        """Each text in `source` as its name and chunks, to be used up before the next is taken."""
+        """Yield the name and chunks of each text. Use up one text before you take the next."""
         self._name = name
         with _named_errors(name):
             if isinstance(source, str | os.PathLike):
@@ -132,7 +132,7 @@ class Unpacker:
 
     @contextmanager
     def member(self, name: str) -> Iterator[None]:
-        """A file of an archive that cannot be read becomes a gap, and the others are still read."""
+        """Record a file of an archive as a gap if it cannot be read, and go on with the others."""
         try:
             with _named_errors(name):
                 yield
@@ -265,7 +265,7 @@ def _is_text(head: bytes) -> bool:
 
 
 def _inflated(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Text that was appended to a compressed log is more of that log. Other bytes are padding."""
+    """Decompress a log, and add any text that was appended to it. Other bytes are padding."""
     rest = yield from decompressed(chunks)
     if rest and not _CONTROLS.search(rest[:64]):
         yield b"\n" + rest
@@ -320,7 +320,7 @@ def _short_lined(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
 
 
 def _inner(archive: str, member: str) -> str:
-    """A member's name comes from the archive, and may be shown in an error."""
+    """Name a file in an archive, without characters that would be unsafe to print."""
     return f"{archive}:" + re.sub(r"[^\w ./()+,=@-]", "?", member)
 
 

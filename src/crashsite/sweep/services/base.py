@@ -12,11 +12,14 @@ from crashsite.sweep.filters import Filters, seconds
 from crashsite.sweep.job_log import Missing
 from crashsite.sweep.services.http import Api, FetchError
 
+Id = int | str
+"""A service's own name for a run or a job."""
+
 
 class CiRun(Struct, kw_only=True):
     """A workflow run or a pipeline, as a service lists it."""
 
-    id: int
+    id: Id
     template: Job
     """What its jobs have in common."""
     version: str | None
@@ -30,7 +33,7 @@ class CiRun(Struct, kw_only=True):
 class ListedJob(Struct):
     """One attempt at a job, as a service lists it."""
 
-    id: int
+    id: Id
     job: Job
     missing: Missing | None = None
     """Why there is no log to ask for."""
@@ -47,26 +50,26 @@ class Service(ABC):
 
     @property
     def key(self) -> str:
-        """The ids of runs and jobs are unique on a host, and outlast a project's renaming."""
+        """The prefix of stored keys: the host, because ids outlast a project's renaming."""
         return urlsplit(self.api.base).netloc.lower()
 
-    def job_of(self, run: CiRun, id: int, name: str | None, started: str | None) -> Job:
+    def job_of(self, run: CiRun, id: Id, name: str | None, started: str | None) -> Job:
         """Make the record of a job, with the fields that every service fills in the same way."""
         key, time = f"{self.key}/job/{id}", seconds(started) or run.template.created
         return structs.replace(run.template, key=key, name=name or f"job {id}", started=time)
 
     @abstractmethod
     def runs(self, filters: Filters) -> Iterator[CiRun | FetchError]:
-        """Each wanted run, perhaps more than once, and what kept others from being listed."""
+        """Yield each wanted run at least once, and each error that kept runs from the list."""
 
     @abstractmethod
     def jobs(self, run: CiRun) -> list[ListedJob]:
-        """Every attempt at every job that ran or is running."""
+        """List every attempt at every job that ran or is running."""
 
     @abstractmethod
-    def log_url(self, job: int) -> str: ...
+    def log_url(self, job: Id) -> str: ...
 
-    def archive_url(self, run: int, attempt: int) -> str | None:
+    def archive_url(self, run: Id, attempt: int) -> str | None:
         """Return the address of a zip file with the logs of many jobs, if the service has one."""
         return None
 

@@ -14,7 +14,7 @@ from crashsite.model import Job
 from crashsite.sweep.filters import DAY, Filters, seconds
 from crashsite.sweep.job_log import Missing
 from crashsite.sweep.services import http
-from crashsite.sweep.services.base import CiRun, ListedJob, Service
+from crashsite.sweep.services.base import CiRun, Id, ListedJob, Service
 from crashsite.sweep.services.http import Api, FetchError
 
 _CAP = 1000
@@ -193,10 +193,10 @@ class GitHub(Service):
             listed.append(ListedJob(job.id, record, missing, member if unique else None))
         return listed
 
-    def log_url(self, job: int) -> str:
+    def log_url(self, job: Id) -> str:
         return f"{self.api.base}/repos/{self.project}/actions/jobs/{job}/logs"
 
-    def archive_url(self, run: int, attempt: int) -> str:
+    def archive_url(self, run: Id, attempt: int) -> str:
         return f"{self.api.base}/repos/{self.project}/actions/runs/{run}/attempts/{attempt}/logs"
 
     def member(self, file: str) -> str | None:

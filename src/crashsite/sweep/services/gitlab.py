@@ -14,7 +14,7 @@ from crashsite.model import Job
 from crashsite.sweep.filters import Filters, seconds
 from crashsite.sweep.job_log import Missing
 from crashsite.sweep.services import http
-from crashsite.sweep.services.base import CiRun, ListedJob, Service
+from crashsite.sweep.services.base import CiRun, Id, ListedJob, Service
 from crashsite.sweep.services.http import Api, FetchError
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ class GitLab(Service):
             children = []
         # Servers before 17.0 list no child pipelines, so each parent has to be asked.
         bridges = not {child.id for child in children} - {parent.id for parent in pipelines}
-        wanted = {each.id for each in pipelines + children if filters.wants_workflow(each.name)}
+        wanted: set[Id] = {p.id for p in pipelines + children if filters.wants_workflow(p.name)}
         others = [] if bridges else [child for child in children if child.id not in wanted]
         try:
             wanted.update(self._descendants(others, pipelines + children, filters))
@@ -115,7 +115,7 @@ class GitLab(Service):
 
     def _descendants(
         self, children: list[_Pipeline], listed: list[_Pipeline], filters: Filters
-    ) -> Iterator[int]:
+    ) -> Iterator[Id]:
         """The ids of those `children` that a wanted pipeline started, directly or not.
 
         A child does not name its parent, but it has the same commit. So parents are asked for
@@ -196,5 +196,5 @@ class GitLab(Service):
             if same_project and child.sha in (None, run.template.commit):
                 yield structs.replace(run, id=child.id)
 
-    def log_url(self, job: int) -> str:
+    def log_url(self, job: Id) -> str:
         return f"{self.api.base}{self._path}/jobs/{job}/trace"

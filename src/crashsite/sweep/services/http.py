@@ -166,7 +166,7 @@ class Api:
         return with_smaller_pages(lambda size: list(self.pages(path, form, size, **query)))
 
     def fetch(self, url: httpx.URL | str, into: IO[bytes], tries: int = TRIES) -> httpx.Response:
-        """Raises Unread, or UserError where no other call could succeed either."""
+        """Download into a file. It raises FetchError, or UserError if no call can succeed."""
         failures, pauses, blind = 0, 0, count()
         while True:
             try:
@@ -278,7 +278,7 @@ def _save(response: httpx.Response, into: IO[bytes]) -> None:
 
 
 def _server_time(headers: httpx.Headers) -> float:
-    """This machine's clock may be wrong."""
+    """Return the server's time, because this machine's clock may be wrong."""
     with suppress(ValueError):
         return parsedate_to_datetime(headers.get("date", "")).timestamp()
     return time.time()
