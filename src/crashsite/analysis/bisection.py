@@ -1,4 +1,4 @@
-"""The course of a bisection: check the ends, search between them, and weigh other failures.
+"""Steer a bisection: check the ends, search between them, and weigh other failures.
 
 A run in which the test fails in another way is not the bug, but that failure may come first and
 hide it. It counts as clean if an end fails alike. Other such nodes are avoided for as long as the

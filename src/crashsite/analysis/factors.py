@@ -28,6 +28,8 @@ _FINER = ("python release", "label")
 
 
 class _Hypothesis(NamedTuple):
+    """A trait, or a pair of traits, that may explain the crashes."""
+
     p: float
     tries: float
     words: tuple[int, ...]
@@ -48,11 +50,7 @@ class FactorSearch:
 
     def factors(self, since: tuple[str, Mask] | None) -> list[Factor]:
         """`since` names and marks the jobs after a regression, which is an explanation too."""
-        hypotheses = [
-            hypothesis
-            for hypothesis in self._hypotheses()
-            if hypothesis.p * hypothesis.tries <= RISK
-        ]
+        hypotheses = [each for each in self._hypotheses() if each.p * each.tries <= RISK]
         if since:
             hypotheses = [
                 hypothesis
@@ -91,7 +89,7 @@ class FactorSearch:
         scored.sort(key=lambda pair: (pair[0], self._plainness((pair[1],))))
         if not scored or scored[0][0] > _CLEAR:
             return []
-        # A crashed job outside the pool can make a trait testable that the counts did not count.
+        # A crashed job outside the pool can make a trait testable that the pool did not count.
         tried = counts.tried + sum(
             not 1 < counts.having[word] < counts.knowing[word] for _, word in scored
         )

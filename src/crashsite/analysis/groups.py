@@ -49,9 +49,8 @@ class _GroupHistory:
             if onset:
                 since = (onset.first_bad.commit or "")[:10], history.created >= onset.since
             share = self.weight / total_weight
-            factors = FactorSearch(history, traits, self.pool.cells, self.crashed, share).factors(
-                since
-            )
+            search = FactorSearch(history, traits, self.pool.cells, self.crashed, share)
+            factors = search.factors(since)
         return {
             "count": len(self.hits),
             "tests": dict(sorted(self.tests.items(), key=lambda pair: (-pair[1], pair[0]))),
@@ -67,7 +66,7 @@ class _GroupHistory:
 
 
 def analyse(history: History, dependency_urls: dict[str, str]) -> tuple[list[Group], list[Family]]:
-    """Each list has the commonest first."""
+    """The groups and the families of a history. Each list has the commonest first."""
     hits: dict[str, list[Hit]] = {}
     for hit in history.hits:
         hits.setdefault(hit.group, []).append(hit)

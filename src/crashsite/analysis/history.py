@@ -1,4 +1,4 @@
-"""All jobs as columns of integers, so that a question about a million is a few array operations."""
+"""Hold all jobs as columns of integers, so that a million are analysed by array operations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -18,7 +18,16 @@ from crashsite.diagnose.frames import (
 from crashsite.diagnose.knowledge import Knowledge
 from crashsite.diagnose.known_causes import PATTERN_FIELDS, KnownCause
 from crashsite.diagnose.messages import gist
-from crashsite.model import MASK, Environment, Evidence, Kind, NativeFrame, PythonFrame, TestId
+from crashsite.model import (
+    MASK,
+    Crash,
+    Environment,
+    Evidence,
+    Kind,
+    NativeFrame,
+    PythonFrame,
+    TestId,
+)
 
 _NULL_PAGE = 0x10000
 _SENT = ("SI_USER", "SI_TKILL", "SI_QUEUE")
@@ -29,15 +38,20 @@ _WHAT: dict[Kind, str] = {
     "illegal-instruction": "An illegal instruction",
     "arithmetic": "An arithmetic fault, such as an integer division by zero,",
     "abort": "The process aborted itself",
-    "heap-corruption": "The heap was corrupted earlier; the damage was only noticed",
+    "heap-corruption": "The heap was corrupted earlier",
     "stack-overflow": "The native stack overflowed",
     "cpp-exception": "An uncaught C++ exception ended the process",
     "fatal-python-error": "The interpreter stopped on a fatal error",
-    "gpu-fault": "The GPU faulted; the error surfaced",
+    "gpu-fault": "The GPU faulted",
     "killed": "The process was killed",
     "timeout": "The time limit passed",
     "abnormal-exit": "The process exited before its work was done",
-    "exception": "The failure hides an exception of another thread or process, raised",
+    "exception": "The failure hides an exception of another thread or process",
+}
+_BEFORE_PLACE: dict[Kind, str] = {
+    "heap-corruption": "; the damage was only noticed",
+    "gpu-fault": "; the error surfaced",
+    "exception": ", raised",
 }
 
 _NODE = re.compile(r"(?s)(?![-@]).*\.py")
@@ -49,7 +63,7 @@ _UNTHROWN = {
     ),
 }
 """By the C++ runtime's words, what happened where nothing was thrown."""
-_ALONE = "Run it alone: "
+_ALONE = "Run it alone: {rerun}"
 _DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
 _ADVICE: dict[Kind, tuple[str, ...]] = {
     "segfault": (_DEBUG_HEAP,),
@@ -105,10 +119,8 @@ def explain(
         if blamed.culprit and blamed.culprit != blamed.destructor:
             cause += f"; it was thrown in {_describe(blamed.culprit)}"
     else:
-        cause = (_what(evidence, kind, environment) + where).removesuffix(",")
-        cause = re.sub(
-            r"; (?:the damage was only noticed|the error surfaced)$|, raised$", "", cause
-        )
+        place = where and _BEFORE_PLACE.get(kind, "") + where
+        cause = (_what(evidence, kind, environment) + place).removesuffix(",")
     if name := knowledge.exit_code_names.get(evidence.exit_code or 0):
         cause += f" (0x{evidence.exit_code:08X}, {name})"
     if said:
@@ -118,13 +130,23 @@ def explain(
     return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule, environment)
 
 
-def advice_for(advice: list[str], tests: list[str]) -> list[str]:
+def advice_for(crash: Crash, tests: list[str]) -> list[str]:
     """The advice for a crash that has been found to need all these tests."""
-    alone = next((line for line in advice if line.startswith(_ALONE)), None)
-    if alone is None or len(tests) < 2 or not all(map(_NODE.match, tests)):
-        return advice
-    old, new = alone.removeprefix(_ALONE), f"python -m pytest {shlex.join(map(runnable, tests))}"
-    return [line.replace(old, new) for line in advice if line != alone]
+    old, new = _rerun(crash), f"python -m pytest {shlex.join(map(runnable, tests))}"
+    if len(tests) < 2 or not all(map(_NODE.match, [crash.test or "", *tests])):
+        return crash.advice
+    alone = _ALONE.replace("{rerun}", old)
+    return [line.replace(old, new) for line in crash.advice if line != alone]
+
+
+def _rerun(evidence: Evidence) -> str:
+    """The command that runs the crashed test, or else the crashed program, again."""
+    if not _NODE.match(test := TestId(evidence.test)):
+        return evidence.command or "COMMAND"
+    if evidence.log and test.in_file.isidentifier():
+        # A stack shows the test's function, but not its class.
+        return f"python -m pytest {shlex.quote(test.file)} -k {test.name}"
+    return f"python -m pytest {shlex.quote(runnable(test))}"
 
 
 def runnable(test: str) -> str:
@@ -209,18 +231,12 @@ def _describe(frame: NativeFrame) -> str:
 def _advice(
     evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
 ) -> list[str]:
-    is_node = _NODE.match(evidence.test or "")
-    rerun = f"python -m pytest {shlex.quote(runnable(evidence.test or ''))}" if is_node else ""
-    rerun = rerun or evidence.command or "COMMAND"
-    if is_node and evidence.log and (test := TestId(evidence.test)).in_file.isidentifier():
-        # A stack shows the test's function, but not its class.
-        rerun = f"python -m pytest {shlex.quote(test.file)} -k {test.name}"
     known = rule is not None and rule.certain
     advice = list(rule.advice) if rule else []
     if rule and not known:
         advice.insert(0, f"Possible, but not shown: {rule.cause}.")
-    if is_node and not (environment.cpu or "").endswith("emulated"):
-        advice.append(_ALONE + "{rerun}")
+    if _NODE.match(evidence.test or "") and not (environment.cpu or "").endswith("emulated"):
+        advice.append(_ALONE)
     trap = kind == "illegal-instruction" and is_trap(evidence)
     if kind == "illegal-instruction" and not trap:
         advice += older_cpu_checks(evidence, blamed, environment)
@@ -240,7 +256,7 @@ def _advice(
     if evidence.log and evidence.fatal and not evidence.native_stack and kind != "killed":
         advice.append("Catch it with its native stack: crashsite run -- {rerun}")
     advice = advice or ["Run it again, to see whether it dies in the same place."]
-    return [line.replace("{rerun}", rerun) for line in advice]
+    return [line.replace("{rerun}", _rerun(evidence)) for line in advice]
 
 
 def known_cause(

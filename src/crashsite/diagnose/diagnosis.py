@@ -44,10 +44,9 @@ def diagnose(
     if masking:
         said = evidence.message and masking.everywhere(evidence.message)
         test = evidence.test and masking.everywhere(evidence.test)
-        fully_masked = sign(
-            structs.replace(evidence, message=said, test=test), kind, blamed, knowledge
-        )
-        former.append(masking.everywhere(fully_masked.former or fully_masked.signature))
+        # Version 0.1.0 masked a secret wherever it stood, and only then computed the id.
+        old = sign(structs.replace(evidence, message=said, test=test), kind, blamed, knowledge)
+        former.append(masking.everywhere(old.former or old.signature))
         evidence = masking.record(evidence)
         blamed = blame(evidence.native_stack, knowledge)
         keys = sign(evidence, kind, blamed, knowledge)
@@ -85,7 +84,7 @@ def diagnose_again(old: Crash, environment: Environment | None, knowledge: Knowl
 
 
 def labelled(crash: Crash, knowledge: Knowledge) -> Crash:
-    """With the link under which the project lists it, by either of its keys or any of its ids."""
+    """Add the link under which the project lists this crash, by any of its keys or ids."""
     issue = knowledge.issue(crash.signature, crash.group, crash.python_key, *crash.aliases)
     return structs.replace(crash, known_issue=issue) if issue else crash
 

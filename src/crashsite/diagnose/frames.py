@@ -64,7 +64,7 @@ def name_of(frame: NativeFrame) -> str | None:
 
 
 def short_name(frame: NativeFrame) -> str | None:
-    """Without template arguments, unless they alone tell whose code it is."""
+    """The name without template arguments, unless they alone tell whose code it is."""
     name = name_of(frame)
     if name and (wrapped := _WRAPPED.match(name[:2000])):
         # LLVM leaves the first lambda unnumbered and goes on from 0; GNU starts at 1.

@@ -49,7 +49,7 @@ class Keys(NamedTuple):
 
 
 def without_varying_parts(message: str) -> str:
-    """Without the numbers, addresses and folders that change from run to run."""
+    """A message without the numbers, addresses and folders that change from run to run."""
     return _VARIABLE.sub("_", message)
 
 

@@ -4,14 +4,3 @@ from crashsite.environment.comparison import compare
 from crashsite.environment.listings import LOG_MARKERS, listing, merge, read
 from crashsite.environment.packages import distributions
 from crashsite.environment.recording import record, recorded_variables
-
-__all__ = [
-    "LOG_MARKERS",
-    "compare",
-    "distributions",
-    "listing",
-    "merge",
-    "read",
-    "record",
-    "recorded_variables",
-]

@@ -2,5 +2,3 @@
 
 from crashsite.model import MASK
 from crashsite.redact.redactor import Redactor, is_masked_test, remember
-
-__all__ = ["MASK", "Redactor", "is_masked_test", "remember"]

@@ -52,7 +52,7 @@ def environment_rows(found: Environment) -> dict[str, str]:
 
 
 def comparison(compared: Comparison, names: tuple[str, str], *, verbose: bool = False) -> str:
-    """Styled for `click.echo`."""
+    """The styled output of `diff`."""
     blocks = [f"A: {printable(names[0])}\nB: {printable(names[1])}"]
     for area, members in groupby(compared.differences, lambda difference: difference.area):
         differences = list(members)

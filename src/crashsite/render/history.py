@@ -138,7 +138,7 @@ def reproduction(subject: Subject | None) -> Reproduction | None:
 
 def advice(crash: Crash, subject: Subject | None) -> list[str]:
     repro = reproduction(subject)
-    return advice_for(crash.advice, repro.tests if repro else [])
+    return advice_for(crash, repro.tests if repro else [])
 
 
 def experiment_rows(subject: Subject) -> dict[str, list[str]]:

@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from click import style
 from msgspec.structs import replace
 
-from crashsite.diagnose import (
-    BUILT_IN,
-    Knowledge,
-    is_python_noise,
-    meanwhile,
-)
+from crashsite.diagnose import BUILT_IN, Knowledge, is_python_noise, meanwhile
 from crashsite.model import Crash, Overview, Subject, Trend
 from crashsite.render.history import (
     advice,
@@ -99,7 +94,7 @@ def summary(
 
 
 def overview(found: Overview, *, store: str | None = None, verbose: bool = False) -> str:
-    """Styled for `click.echo`. `store` is the path that the next command has to be given."""
+    """The styled output of `groups`. `store` is the path that the next command must be given."""
     if not found.groups:
         hint = "" if found.coverage.jobs else "\nFill the store with: crashsite sweep SOURCE"
         return no_crash(found.coverage) + hint
@@ -136,7 +131,7 @@ def subject(
     verbose: bool = False,
     knowledge: Knowledge = BUILT_IN,
 ) -> str:
-    """Styled for `click.echo`."""
+    """The styled output of `show`."""
     trend, family, rows = found.trend, found.family, {}
     if family:
         rows["family"] = [f"{family.id}, {count_of(family.count, 'crash', 'es')}", *family.reasons]

@@ -86,14 +86,14 @@ class Store:
         self._db.execute(query, [key, unless_read])
 
     def forget_file(self, key: str) -> None:
-        """And each member, if it is an archive."""
+        """Remove a file's job, and those of its members if it is an archive."""
         with self.transaction():
             self._db.execute("DELETE FROM jobs WHERE key = ?", [key])
             self._db.execute("DELETE FROM jobs WHERE key > ? AND key < ?", [f"{key}:", f"{key};"])
             self._db.execute("DELETE FROM finished WHERE key = ?", [f"{key}/done"])
 
     def stamps(self, keys: Sequence[str]) -> dict[str, str | None]:
-        """Of the jobs, runs and archives among `keys` that the store has."""
+        """The stamp of each job, run and archive among `keys` that the store has."""
         query = " UNION ALL ".join(
             f"SELECT key, stamp FROM {table} WHERE key {_AMONG}" for table in ("jobs", "finished")
         )
@@ -213,7 +213,7 @@ class Store:
         )
 
     def occurrences(self, *groups: str) -> list[Occurrence]:
-        """Oldest first."""
+        """Each time that these groups were seen, the oldest first."""
         from crashsite.analysis.history import iso
 
         query = (

@@ -121,7 +121,7 @@ class BisectSearch:
         if course.crashed.total() and self._target.examples:
             crash = self._target.examples[0]
             stack = [replace(f, file=self._history.source(f.file)) for f in crash.python_stack]
-            advice = advice_for(crash.advice, [*self._target.needs, crash.test or ""])
+            advice = advice_for(crash, [*self._target.needs, crash.test or ""])
             result.crash = replace(crash, python_stack=stack, advice=advice)
         result.good_error = course.failures.get(0)
         result.skipped = [

@@ -58,7 +58,7 @@ def repro(
         if not options.store:
             findings = replace(search.first[0].findings, crashes=[result.crash])
             remember_run(Redactor().record(findings), load_knowledge())
-        result.crash = replace(result.crash, advice=advice_for(result.crash.advice, result.tests))
+        result.crash = replace(result.crash, advice=advice_for(result.crash, result.tests))
         result.command = Redactor().command(options.command)  # Its runs have shown more secrets.
         save(options, search.group or result.crash.group, "repro", result)
     return result

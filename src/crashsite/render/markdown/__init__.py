@@ -1,5 +1,3 @@
 """Markdown for GitHub and GitLab. All of it is redacted, and users' text stays text."""
 
 from crashsite.render.markdown.documents import LIMIT, draft, job_summary, verdicts
-
-__all__ = ["LIMIT", "draft", "job_summary", "verdicts"]

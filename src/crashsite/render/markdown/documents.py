@@ -133,7 +133,7 @@ def _others(md: Markup, case: Case) -> str:
 
 
 def job_summary(findings: Findings, limit: int, knowledge: Knowledge = BUILT_IN) -> str:
-    """In at most `limit` bytes."""
+    """A run's crashes for the page of a CI job, in at most `limit` bytes."""
     redactor, groups = Redactor(homes=True), by_harm(findings.crashes)
 
     def write(md: Markup) -> str:

@@ -85,7 +85,7 @@ def opening(md: Markup, crash: Crash) -> str:
 
 
 def frames(md: Markup, crash: Crash, knowledge: Knowledge) -> str:
-    """Those that matter."""
+    """The frames that matter, of both stacks."""
     python = [frame for frame in crash.python_stack if not is_python_noise(frame, knowledge)]
     stacks = {
         "Native": without_repeats(map(native_line, relevant_frames(crash.native_stack, knowledge))),
