@@ -1,11 +1,14 @@
-"""A live process in, evidence out. Nothing heavy is imported before a process dies."""
+"""Watch the processes of a command, and take a snapshot of each one that dies.
+
+`crashsite.stacks` turns it into evidence. Nothing heavy is imported until the command runs.
+"""
 
 import os
 import sys
 
-from crashsite.capture._family import family, is_running, kill_family
-from crashsite.capture._loop import Loop
-from crashsite.capture._watcher import Listener, Watcher
+from crashsite.capture.loop import Loop
+from crashsite.capture.process_tree import family, is_running, kill_family
+from crashsite.capture.watcher import Listener, Watcher
 
 __all__ = ["Listener", "Loop", "Watcher", "family", "is_running", "kill_family", "open_watcher"]
 

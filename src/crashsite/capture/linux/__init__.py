@@ -1,5 +1,6 @@
-"""Linux: ptrace on the whole process tree."""
+"""Watch the whole process tree on Linux, with ptrace."""
 
-from crashsite.capture.linux._tracer import Tracer
+from crashsite.capture.linux.snapshots import snapshot_process
+from crashsite.capture.linux.tracer import Tracer
 
-__all__ = ["Tracer"]
+__all__ = ["Tracer", "snapshot_process"]

@@ -1,5 +1,5 @@
-"""Windows: the debug API on the whole process tree."""
+"""Watch the whole process tree on Windows, with the debug API."""
 
-from crashsite.capture.windows._debugger import Debugger
+from crashsite.capture.windows.debugger import Debugger
 
 __all__ = ["Debugger"]

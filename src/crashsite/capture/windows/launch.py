@@ -9,16 +9,16 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
-from crashsite.capture.windows._api import RCX, RDX, RIP, RSP, Context, kernel32
-from crashsite.capture.windows._debuggee import Debuggee, export
+from crashsite.capture.windows.api import kernel32
+from crashsite.capture.windows.debuggee import Debuggee
 
 _KILL_ON_CLOSE, _BREAKAWAY_OK, _EXTENDED_LIMITS = 0x2000, 0x800, 9
 _NO_DIALOGS = 0x8003
 _COMMIT_AND_RESERVE, _EXECUTE_READWRITE = 0x3000, 0x40
 
 
-class Job:
-    """We are in it ourselves, so that no child can start outside it."""
+class JobObject:
+    """Ends the processes when we exit. We are in it too, so that no child can start outside it."""
 
     def __init__(self) -> None:
         self._handle = kernel32.CreateJobObjectW(None, None)
@@ -26,7 +26,7 @@ class Job:
         kernel32.AssignProcessToJobObject(self._handle, kernel32.GetCurrentProcess())
         kernel32.SetErrorMode(_NO_DIALOGS)
 
-    def spare_the_rest(self) -> None:
+    def keep_processes_on_close(self) -> None:
         self._limit(_BREAKAWAY_OK)
 
     def _limit(self, flags: int) -> None:
@@ -64,7 +64,7 @@ def put_on_pythonpath(process: Debuggee, tid: int, folder: str) -> None:
     old = ""
     with suppress(psutil.Error, OSError):
         old = psutil.Process(process.pid).environ().get("PYTHONPATH", "")
-    function = export(process.module_named("kernelbase.dll"), "SetEnvironmentVariableW")
+    function = process.find_export("kernelbase.dll", "SetEnvironmentVariableW")
     if old.split(";")[0] == folder or function is None:
         return
     name = "PYTHONPATH\0".encode("utf-16-le")
@@ -76,10 +76,9 @@ def put_on_pythonpath(process: Debuggee, tid: int, folder: str) -> None:
     if not page:
         return
     process.write(page + 2, name + value)
-    before = process.context(tid)
-    call = Context(before)
-    call[RCX], call[RDX], call[RIP] = page + 2, page + 2 + len(name), function
-    call[RSP] = (before[RSP] - 256 & ~15) - 8
-    process.write(call[RSP], struct.pack("Q", page))
-    process.trap(page, lambda *_: process.set_context(tid, before))
-    process.set_context(tid, call)
+    before = process.registers(tid)
+    call = before | {"rcx": page + 2, "rdx": page + 2 + len(name), "pc": function}
+    call["sp"] = (before["sp"] - 256 & ~15) - 8
+    process.write(call["sp"], struct.pack("Q", page))
+    process.set_breakpoint(page, lambda *_: process.set_registers(tid, before))
+    process.set_registers(tid, call)

@@ -6,6 +6,7 @@ Windows ties a debugger to one thread; the listener is always called in the loop
 """
 
 import ctypes
+import os
 import queue
 import re
 import struct
@@ -17,11 +18,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from crashsite.capture._loop import Loop
-from crashsite.capture._watcher import Listener, Watcher
-from crashsite.capture.windows import _api, _launch, _wine
-from crashsite.capture.windows._api import Context, Record, kernel32
-from crashsite.capture.windows._debuggee import Debuggee, Fault, export
+from crashsite.capture.loop import Loop
+from crashsite.capture.watcher import Listener, Watcher
+from crashsite.capture.windows import api, launch, wine
+from crashsite.capture.windows.api import kernel32
+from crashsite.capture.windows.debuggee import Debuggee
+from crashsite.stacks import win32
+from crashsite.stacks.snapshot import Fault, Registers
 
 T = TypeVar("T")
 
@@ -36,29 +39,31 @@ _RETURN_FALSE = bytes.fromhex("31c0c3")
 
 
 class Debugger(Watcher):
+    """Watches a command with the debug API."""
+
     def __init__(self, loop: Loop, listener: Listener, *, trace: bool, dumps: str | None) -> None:
         super().__init__(loop, listener)
         self.traced = trace and "AMD64" in sys.version
         if trace and not self.traced:
             self.refusal = "only x86-64 is supported"
         self._dumps = dumps
-        self._job = _launch.Job()
+        self._job = launch.JobObject()
         self._root = 0
         self._processes: dict[int, Debuggee] = {}
         self._held: dict[int, list[int]] = {}
-        self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._debug, daemon=True)
         self._closing = self._detached = False
 
     def start(
         self, command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int]
     ) -> int:
-        line = _launch.command_line(command)
+        line = launch.command_line(command)
         if not self.traced:
             return super().start(line, environ, streams)
         started: Future[int] = Future()
 
-        def launch() -> None:
+        def create_process() -> None:
             try:
                 # A debugger's child gets the debug heap, under which memory bugs act otherwise.
                 env = {**environ, "_NO_DEBUG_HEAP": "1"}
@@ -72,7 +77,7 @@ class Debugger(Watcher):
             except OSError as error:
                 started.set_exception(error)
 
-        self._chores.put(launch)
+        self._requests.put(create_process)
         self._thread.start()
         return started.result()
 
@@ -81,7 +86,7 @@ class Debugger(Watcher):
 
     def expire(self, pid: int) -> None:
         if self.traced:
-            self._chores.put(partial(self._end_hang, pid))
+            self._requests.put(partial(self._end_hang, pid))
         else:
             self.kill(pid)
 
@@ -101,17 +106,17 @@ class Debugger(Watcher):
 
     def warm_up(self) -> None:
         if self.traced:
-            import crashsite.capture.windows._evidence  # noqa: F401
+            import crashsite.stacks.evidence  # noqa: F401
 
     def close(self, *, kill: bool) -> None:
         if kill:
             return  # The job does it as we exit.
-        self._job.spare_the_rest()
+        self._job.keep_processes_on_close()
         if self.traced:
             self._closing = True
             self._loop.run_until(lambda: self._detached)
 
-    def _tell(self, call: Callable[[], T]) -> T | None:
+    def _call_in_loop(self, call: Callable[[], T]) -> T | None:
         answers: queue.SimpleQueue[T | None] = queue.SimpleQueue()
         self._loop.post(lambda: answers.put(call()))
         self._loop.post(lambda: answers.put(None))  # Should the call fail.
@@ -120,82 +125,85 @@ class Debugger(Watcher):
     def _debug(self) -> None:
         event = ctypes.create_string_buffer(176)
         while True:
-            while not self._chores.empty():
-                self._loop.call(self._chores.get())
+            while not self._requests.empty():
+                self._loop.call(self._requests.get())
             if kernel32.WaitForDebugEvent(event, 0 if self._closing else _POLL_MS):
                 kind, pid, tid = struct.unpack_from("III", event)
-                self._answer = _api.NOT_HANDLED if kind == _api.EXCEPTION else _api.CONTINUE
+                self._answer = api.NOT_HANDLED if kind == api.EXCEPTION else api.CONTINUE
                 self._loop.call(partial(self._handle, kind, pid, tid, event.raw[16:]))
                 kernel32.ContinueDebugEvent(pid, tid, self._answer)
             elif self._closing or not self._root:
                 break
         for process in self._processes.values():
-            process.remove_traps()
+            process.remove_breakpoints()
             kernel32.DebugActiveProcessStop(process.pid)
         self._detached = True
         self._loop.post(lambda: None)
 
     def _handle(self, kind: int, pid: int, tid: int, data: bytes) -> None:
         words = struct.unpack_from("4Q", data)
-        if kind == _api.CREATE_PROCESS:
+        if kind == api.CREATE_PROCESS:
             process = self._processes[pid] = Debuggee(pid, words[1])
             process.threads[tid] = words[2]
             process.add_module(words[0], words[3])
-            self._tell(partial(self._listener.born, pid, process.parent()))
+            self._call_in_loop(partial(self._listener.born, pid, process.parent()))
             return
         process = self._processes[pid]
-        if kind == _api.EXCEPTION:
-            self._exception(process, tid, Record.parse(data), first=bool(data[152]))
-        elif kind == _api.CREATE_THREAD:
+        if kind == api.EXCEPTION:
+            self._exception(process, tid, win32.parse_exception(data), first=bool(data[152]))
+        elif kind == api.CREATE_THREAD:
             process.threads[tid] = words[0]
-        elif kind == _api.EXIT_THREAD:
+        elif kind == api.EXIT_THREAD:
             process.threads.pop(tid, None)
             process.faults.pop(tid, None)
-        elif kind == _api.LOAD_DLL:
+        elif kind == api.LOAD_DLL:
             module = process.add_module(words[0], words[1])
             runtime = process.is_64_bit and _C_RUNTIMES.fullmatch(module.name)
-            if runtime and (abort := export(module, "abort")):
-                process.trap(abort, lambda t, at: process.faults[t].append(Fault(None, at)))
-        elif kind == _api.UNLOAD_DLL:
+            if runtime and (abort := process.find_export(module.name, "abort")):
+                process.set_breakpoint(abort, partial(self._aborting, process))
+        elif kind == api.UNLOAD_DLL:
             process.remove_module(words[0])
-        elif kind == _api.EXIT_PROCESS:
+        elif kind == api.EXIT_PROCESS:
             del self._processes[pid]
-            self._tell(partial(self._listener.ended, pid, words[0] & 0xFFFFFFFF))
+            self._call_in_loop(partial(self._listener.ended, pid, words[0] & 0xFFFFFFFF))
 
-    def _exception(self, process: Debuggee, tid: int, record: Record, *, first: bool) -> None:
-        code = record.code
-        if code == _api.INVALID_HANDLE or (
-            code == _api.BREAKPOINT and process.spring(tid, record.address)
+    def _exception(self, process: Debuggee, tid: int, fault: Fault, *, first: bool) -> None:
+        code = fault.code
+        if code == win32.INVALID_HANDLE or (
+            code == win32.BREAKPOINT and process.handle_breakpoint(tid, fault.address)
         ):
-            self._answer = _api.CONTINUE  # Neither would happen without a debugger.
-        elif code == _api.BREAKPOINT and not process.started:
-            self._answer, process.started = _api.CONTINUE, True
+            self._answer = api.CONTINUE  # Neither would happen without a debugger.
+        elif code == win32.BREAKPOINT and not process.started:
+            self._answer, process.started = api.CONTINUE, True
             if process.is_64_bit:
                 self._prepare(process, tid)
-        elif code == _api.WOW64_BREAKPOINT and first:
-            self._answer = _api.CONTINUE
-        elif not first or _wine.gets_no_second_chance(process, code):
+        elif code == win32.WOW64_BREAKPOINT and first:
+            self._answer = api.CONTINUE
+        elif not first or wine.gets_no_second_chance(process, code):
             try:
-                self._examine(process, tid, code, Fault(record, process.context(tid)))
+                self._examine(process, tid, code, fault._replace(registers=process.registers(tid)))
             finally:
                 kernel32.TerminateProcess(process.handle, code)
-                self._answer = _api.CONTINUE
+                self._answer = api.CONTINUE
         elif code >> 28 == 0xC and process.is_64_bit:
-            process.faults[tid].append(Fault(record, process.context(tid)))
+            process.faults[tid].append(fault._replace(registers=process.registers(tid)))
 
     def _prepare(self, process: Debuggee, tid: int) -> None:
-        _wine.prepare(process)
-        if asked := export(process.module_named("kernelbase.dll"), "IsDebuggerPresent"):
+        wine.prepare(process)
+        if asked := process.find_export("kernelbase.dll", "IsDebuggerPresent"):
             process.write(asked, _RETURN_FALSE)
-        if leave := export(process.module_named("ntdll.dll"), "RtlExitUserProcess"):
-            process.trap(leave, partial(self._exiting, process))
+        if leave := process.find_export("ntdll.dll", "RtlExitUserProcess"):
+            process.set_breakpoint(leave, partial(self._exiting, process))
         python = _PYTHON.fullmatch(process.name)
-        if python and self._tell(partial(self._listener.needs_agent, process.pid)):
-            _launch.put_on_pythonpath(process, tid, self._listener.marker)
+        if python and self._call_in_loop(partial(self._listener.needs_agent, process.pid)):
+            launch.put_on_pythonpath(process, tid, self._listener.marker)
 
-    def _exiting(self, process: Debuggee, tid: int, context: Context) -> None:
+    def _aborting(self, process: Debuggee, tid: int, registers: Registers) -> None:
+        process.faults[tid].append(Fault("SIGABRT", win32.FAIL_FAST, registers=registers))
+
+    def _exiting(self, process: Debuggee, tid: int, registers: Registers) -> None:
         process.exiting = True
-        self._examine(process, tid, context[_api.RCX] & 0xFFFFFFFF, None)
+        self._examine(process, tid, registers["rcx"] & 0xFFFFFFFF, None)
 
     def _end_hang(self, pid: int) -> None:
         if process := self._processes.get(pid):
@@ -207,15 +215,20 @@ class Debugger(Watcher):
                 kernel32.TerminateProcess(process.handle, _TIMED_OUT)
 
     def _examine(self, process: Debuggee, tid: int | None, code: int, last: Fault | None) -> None:
-        from crashsite.capture.windows._death import first_fault
+        from crashsite.stacks.faults import original_fault
 
         if process.examined or not process.is_64_bit:
             return
-        fault = first_fault(process, tid, last) if tid else None
-        status = (fault.record.code if fault.record else _api.FAIL_FAST) if fault else code
-        if self._tell(partial(self._listener.is_crash, process.pid, status, own=True)):
-            from crashsite.capture.windows._evidence import examine
+        snapshot = process.snapshot(tid, code, last)
+        fault = original_fault(snapshot)
+        status = fault.code if fault else code
+        if self._call_in_loop(partial(self._listener.is_crash, process.pid, status, own=True)):
+            from crashsite.stacks.evidence import read_evidence
 
             process.examined = True
-            evidence = examine(process, tid, code, fault, self._dumps)
-            self._tell(partial(self._listener.dying, process.pid, status, evidence))
+            evidence, _ = read_evidence(snapshot)
+            if self._dumps:
+                path = os.path.join(self._dumps, f"crash-{process.pid}.dmp")
+                if process.write_minidump(snapshot.thread.id, fault, path):
+                    evidence.minidump = path
+            self._call_in_loop(partial(self._listener.dying, process.pid, status, evidence))

@@ -1,13 +1,16 @@
-"""ptrace(2), and what differs between processors."""
+"""Call ptrace(2), and hide what differs between processors."""
 
 import ctypes
 import os
+import signal
 import struct
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-CONT, DETACH, SYSCALL, INTERRUPT, LISTEN = 7, 17, 24, 0x4207, 0x4208
+from crashsite.stacks.snapshot import Fault, Registers
+
+CONT, _DETACH, SYSCALL, _INTERRUPT, LISTEN = 7, 17, 24, 0x4207, 0x4208
 _GETEVENTMSG, _GETSIGINFO, _GETREGSET, _SETREGSET, _SEIZE = 0x4201, 0x4202, 0x4204, 0x4205, 0x4206
 FORK, VFORK, CLONE, EXEC, EXIT, STOP = 1, 2, 3, 4, 6, 128
 _SYSGOOD, _EXITKILL = 1, 1 << 20
@@ -17,54 +20,41 @@ ANY_THREAD = 0x40000000
 
 
 class Processor(NamedTuple):
-    """Registers are named by their index in `user_regs_struct`."""
+    """How Linux passes registers and system calls on one kind of processor."""
 
     name: str
-    size: int
-    pc: int
-    sp: int
-    dwarf: tuple[int, ...]
-    link: int | None
-    """Holds the return address after a call; None where that is pushed."""
-    syscall: int
-    """Holds the number of the system call in progress."""
-    next_syscall: int
-    arguments: tuple[int, ...]
+    registers: str
+    """Their names, in the order of `user_regs_struct`."""
+    syscall: str
+    """The register that holds the number of the system call in progress."""
+    next_syscall: str
+    arguments: tuple[str, ...]
     syscall_length: int
     calls: dict[str, int]
 
 
 PROCESSOR = {
     "x86_64": Processor(
-        "x86_64", 27, 16, 19, (10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16),
-        None, 15, 10, (14, 13, 12), 2,
+        "x86_64",
+        "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax pc cs eflags sp ss"
+        " fs_base gs_base ds es fs gs",
+        "orig_rax", "rax", ("rdi", "rsi", "rdx"), 2,
         {"execve": 59, "exit": 60, "kill": 62, "prctl": 157, "tgkill": 234, "exit_group": 231},
     ),
     "aarch64": Processor(
-        "aarch64", 34, 32, 31, tuple(range(32)),
-        30, 8, 8, (0, 1, 2), 4,
+        "aarch64", " ".join(f"x{number}" for number in range(30)) + " lr sp pc pstate",
+        "x8", "x8", ("x0", "x1", "x2"), 4,
         {"execve": 221, "exit": 93, "kill": 129, "prctl": 167, "tgkill": 131, "exit_group": 94},
     ),
 }  # fmt: skip
 CPU = PROCESSOR.get(os.uname().machine, PROCESSOR["x86_64"])
 SUPPORTED = os.uname().machine in PROCESSOR
-
-Registers = list[int]
+_REGISTERS = CPU.registers.split()
+_SIGNALS = {number.value: number.name for number in signal.Signals}
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
 libc.ptrace.restype = ctypes.c_long
-
-
-class Fault(NamedTuple):
-    """A signal as it was delivered."""
-
-    signal: int
-    code: int
-    address: int
-    sender: int | None
-    registers: Registers | None
-    time: float
 
 
 def request(what: int, tid: int, data: int = 0) -> bool:
@@ -72,8 +62,19 @@ def request(what: int, tid: int, data: int = 0) -> bool:
     return bool(libc.ptrace(what, tid, None, data) == 0)
 
 
-def seize(tid: int) -> bool:
-    return request(_SEIZE, tid, _OPTIONS)
+def seize(tid: int, *, follow: bool = True) -> bool:
+    """With `follow`, we see its children, execs and exit, and it is killed if we die."""
+    return request(_SEIZE, tid, _OPTIONS if follow else 0)
+
+
+def interrupt(tids: Iterable[int], timeout: float = 1.0) -> dict[int, int]:
+    """Stop these threads, and return their statuses as `await_stops` does."""
+    return await_stops([tid for tid in tids if request(_INTERRUPT, tid)], timeout)
+
+
+def detach(tid: int, status: int) -> None:
+    """Let go of a stopped thread, with the signal that it was about to get."""
+    request(_DETACH, tid, 0 if status >> 16 else os.WSTOPSIG(status))
 
 
 def event_message(tid: int) -> int:
@@ -89,19 +90,20 @@ def _transfer(what: int, tid: int, kind: int, values: ctypes.Array[ctypes.c_uint
 
 def registers(tid: int) -> Registers | None:
     """None for a thread that is gone, or is a 32-bit program's."""
-    values = (ctypes.c_uint64 * CPU.size)()
-    return list(values) if _transfer(_GETREGSET, tid, _NT_PRSTATUS, values) else None
+    values = (ctypes.c_uint64 * len(_REGISTERS))()
+    found = _transfer(_GETREGSET, tid, _NT_PRSTATUS, values)
+    return dict(zip(_REGISTERS, values, strict=True)) if found else None
 
 
 def set_registers(tid: int, values: Registers) -> None:
-    _transfer(_SETREGSET, tid, _NT_PRSTATUS, (ctypes.c_uint64 * CPU.size)(*values))
+    ordered = [values[name] for name in _REGISTERS]
+    _transfer(_SETREGSET, tid, _NT_PRSTATUS, (ctypes.c_uint64 * len(ordered))(*ordered))
 
 
 def replace_syscall(tid: int, values: Registers, name: str, *arguments: int) -> None:
     """At the entry of a system call: make this one instead."""
     values[CPU.syscall] = CPU.calls[name]
-    for index, argument in zip(CPU.arguments, arguments, strict=False):
-        values[index] = argument
+    values.update(zip(CPU.arguments, arguments, strict=False))
     set_registers(tid, values)
     if CPU.name == "aarch64":
         _transfer(_SETREGSET, tid, _NT_ARM_SYSTEM_CALL, (ctypes.c_uint64 * 1)(CPU.calls[name]))
@@ -111,19 +113,23 @@ def in_syscall(values: Registers | None, *names: str) -> bool:
     return values is not None and any(values[CPU.syscall] == CPU.calls[name] for name in names)
 
 
+def signal_name(number: int) -> str:
+    return _SIGNALS.get(number, str(number))
+
+
 def fault(tid: int) -> Fault | None:
     info = ctypes.create_string_buffer(128)
     if not request(_GETSIGINFO, tid, ctypes.addressof(info)):
         return None
     number, _, code, address = struct.unpack_from("iiiQ", info)
     sender = address & 0xFFFFFFFF if code <= 0 else None
-    return Fault(number, code, address, sender, registers(tid), time.monotonic())
+    return Fault(signal_name(number), code, address, registers(tid), sender, time=time.monotonic())
 
 
-def await_stops(tids: Iterable[int], patience: float = 1.0) -> dict[int, int]:
+def await_stops(tids: Iterable[int], timeout: float = 1.0) -> dict[int, int]:
     """The next status of each thread. One that is stuck in the kernel is left out."""
     waiting, statuses = set(tids), {}
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         for tid in list(waiting):
             try:

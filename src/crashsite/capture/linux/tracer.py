@@ -7,30 +7,32 @@ happens at the exit stop, where nothing runs any more and all memory is still th
 import os
 import signal
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
-from crashsite.capture._loop import Loop
-from crashsite.capture._watcher import Listener, Watcher
-from crashsite.capture.linux import _execs, _proc, _ptrace, _qemu
-from crashsite.capture.linux._death import Thread, who_died
-from crashsite.capture.linux._launch import launch
-from crashsite.capture.linux._ptrace import Fault
+from crashsite.capture.linux import execve, procfs, ptrace, snapshots
+from crashsite.capture.linux.launch import launch
+from crashsite.capture.linux.qemu import guest_snapshot, tracing_options
+from crashsite.capture.loop import Loop
+from crashsite.capture.watcher import Listener, Watcher
+from crashsite.stacks.snapshot import Fault, Snapshot, Thread
 
 _STOPS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _HARMLESS = {*_STOPS, signal.SIGCHLD, signal.SIGCONT, signal.SIGWINCH, signal.SIGURG}
-_BIRTHS = (_ptrace.FORK, _ptrace.VFORK, _ptrace.CLONE)
+_BIRTHS = (ptrace.FORK, ptrace.VFORK, ptrace.CLONE)
 _BATCH = 256
 
 
 class Tracer(Watcher):
+    """Watches a command with ptrace."""
+
     can_fork = True
 
     def __init__(self, loop: Loop, listener: Listener, *, trace: bool, qemu: list[str]) -> None:
         """With `qemu`, the command and each Python in it run through that emulator."""
         super().__init__(loop, listener)
         self._trace = trace
-        self._qemu = qemu and [*qemu, *_qemu.tracing_options(os.path.dirname(listener.marker))]
+        self._qemu = qemu and [*qemu, *tracing_options(os.path.dirname(listener.marker))]
         self._first_exec = True
         self._process_of: dict[int, int] = {}
         self._faults: defaultdict[int, deque[Fault]] = defaultdict(lambda: deque(maxlen=4))
@@ -61,9 +63,24 @@ class Tracer(Watcher):
 
     def is_stopped(self, pid: int) -> bool:
         # /proc shows a traced thread in the same state whether we or the user have stopped it.
-        return any(self._process_of.get(t) == pid for t in self._suspended) or super().is_stopped(
-            pid
-        )
+        return pid in map(self._process_of.get, self._suspended) or super().is_stopped(pid)
+
+    @contextmanager
+    def snapshot(self, pid: int) -> Iterator[Snapshot]:
+        """Take a snapshot of a running process, traced or not. It runs on when the block ends."""
+        if not (tids := self._threads(pid)):
+            with snapshots.snapshot_process(pid) as snapshot:
+                yield snapshot
+            return
+        statuses = ptrace.interrupt(tids)
+        try:
+            threads = self._read_threads(tids)
+            main = snapshots.main_thread(pid, threads)
+            with snapshots.snapshot_stopped(pid, threads, main) as snapshot:
+                yield snapshot
+        finally:
+            for tid, status in statuses.items():
+                self._handle(tid, status)
 
     def expire(self, pid: int) -> None:
         if self._is_guest(pid):
@@ -75,7 +92,7 @@ class Tracer(Watcher):
         # A zombie holds no port or lock, and its parent hears of it only after its tracer has.
         self._held.add(pid)
         self._loop.when(
-            lambda: not _proc.is_running(pid), lambda: self._listener.ended(pid, status), 10
+            lambda: not procfs.is_running(pid), lambda: self._listener.ended(pid, status), 10
         )
 
     def release(self, pid: int) -> None:
@@ -84,9 +101,9 @@ class Tracer(Watcher):
 
     def warm_up(self) -> None:
         if self.traced:
-            from crashsite.capture.linux import _evidence
+            from crashsite.stacks.evidence import warm_up
 
-            _evidence.warm_up()
+            warm_up(ptrace.CPU.name)
 
     def close(self, *, kill: bool) -> None:
         for _ in range(3):  # One may start another as we let it go.
@@ -96,10 +113,10 @@ class Tracer(Watcher):
     def _reap(self) -> None:
         for _ in range(_BATCH):
             if self._held:
-                statuses = _ptrace.await_stops(self._process_of.keys() - self._zombies(), 0)
+                statuses = ptrace.await_stops(self._process_of.keys() - self._zombies(), 0)
             else:
                 try:
-                    tid, status = os.waitpid(-1, os.WNOHANG | _ptrace.ANY_THREAD)
+                    tid, status = os.waitpid(-1, os.WNOHANG | ptrace.ANY_THREAD)
                 except ChildProcessError:
                     return
                 statuses = {tid: status} if tid else {}
@@ -118,34 +135,34 @@ class Tracer(Watcher):
                 code = os.waitstatus_to_exitcode(status)
                 self._loop.call(lambda: self._listener.ended(tid, code))
             return
-        self._meet(tid)
+        self._add_thread(tid)
         self._suspended.discard(tid)
         event, number = status >> 16, os.WSTOPSIG(status)
         if event == 0:
-            if number not in _HARMLESS and (fault := _ptrace.fault(tid)):
+            if number not in _HARMLESS and (fault := ptrace.fault(tid)):
                 self._faults[tid].append(fault)
-            _ptrace.request(_ptrace.CONT, tid, number)
+            ptrace.request(ptrace.CONT, tid, number)
             return
-        if event == _ptrace.STOP and number in _STOPS:
+        if event == ptrace.STOP and number in _STOPS:
             self._suspended.add(tid)
-            _ptrace.request(_ptrace.LISTEN, tid)
+            ptrace.request(ptrace.LISTEN, tid)
             return
         if event in _BIRTHS:
-            self._meet(_ptrace.event_message(tid))
-        elif event == _ptrace.EXEC:
+            self._add_thread(ptrace.event_message(tid))
+        elif event == ptrace.EXEC:
             self._loop.call(lambda: self._executed(tid))
-        elif event == _ptrace.EXIT:
+        elif event == ptrace.EXIT:
             self._loop.call(lambda: self._exiting(tid))
-        _ptrace.request(_ptrace.CONT, tid)
+        ptrace.request(ptrace.CONT, tid)
 
-    def _meet(self, tid: int) -> None:
+    def _add_thread(self, tid: int) -> None:
         """A new thread's first stop may come before or after its parent's event."""
         if tid not in self._process_of:
-            status = _proc.read(tid, "status")
-            if _proc.number(status, b"TracerPid:"):
-                self._process_of[tid] = pid = _proc.number(status, b"Tgid:")
+            status = procfs.read(tid, "status")
+            if procfs.number(status, b"TracerPid:"):
+                self._process_of[tid] = pid = procfs.number(status, b"Tgid:")
                 if pid == tid:
-                    self._listener.born(pid, _proc.number(status, b"PPid:"))
+                    self._listener.born(pid, procfs.number(status, b"PPid:"))
 
     def _forget(self, tid: int) -> int:
         self._faults.pop(tid, None)
@@ -157,67 +174,65 @@ class Tracer(Watcher):
         return [t for t, p in self._process_of.items() if p == pid and t not in self._past_exit]
 
     def _executed(self, pid: int) -> None:
-        self._forget(_ptrace.event_message(pid))
+        self._forget(ptrace.event_message(pid))
         self._forget(pid)
         self._process_of[pid] = pid
-        if _execs.lost_privileges(pid):
-            status = _execs.execute_again(pid)
-            self._let_go(pid, _ptrace.STOP << 16 | 0x7F if status is None else status)
+        if execve.lost_privileges(pid):
+            status = execve.execute_again(pid)
+            self._detach_stopped(pid, ptrace.STOP << 16 | 0x7F if status is None else status)
             return
-        if self._listener.needs_agent(pid) and _execs.is_python(pid):
+        if self._listener.needs_agent(pid) and execve.is_python(pid):
             with suppress(OSError):
-                _execs.put_on_pythonpath(pid, self._listener.marker)
+                execve.put_on_pythonpath(pid, self._listener.marker)
         first, self._first_exec = self._first_exec, False
         if self._is_guest(pid):
             return
-        if self._qemu and (first or _execs.is_python(pid)):
-            if (status := _execs.execute_again(pid, self._qemu)) is not None:
+        if self._qemu and (first or execve.is_python(pid)):
+            if (status := execve.execute_again(pid, self._qemu)) is not None:
                 self._handle(pid, status)
-        elif _execs.needs_ptrace(pid):
-            named = _execs.numbers_in_arguments(pid) & self._process_of.keys()
+        elif execve.needs_ptrace(pid):
+            named = execve.numbers_in_arguments(pid) & self._process_of.keys()
             for target in {self._process_of[tid] for tid in named} - {pid}:
-                self._lend(target, pid)
-            self._let_go(pid, _ptrace.STOP << 16 | 0x7F)
+                self._lend_to_debugger(target, pid)
+            self._detach_stopped(pid, ptrace.STOP << 16 | 0x7F)
 
     def _is_guest(self, tid: int) -> bool:
-        return bool(self._qemu) and _execs.runs(tid, self._qemu[0])
+        return bool(self._qemu) and execve.runs(tid, self._qemu[0])
 
-    def _lend(self, pid: int, debugger: int) -> None:
+    def _lend_to_debugger(self, pid: int, debugger: int) -> None:
         def take_back() -> None:
-            with suppress(OSError):
-                for tid in map(int, os.listdir(f"/proc/{pid}/task")):
-                    if _ptrace.seize(tid):
-                        self._process_of[tid] = pid
+            for tid in procfs.thread_ids(pid):
+                if ptrace.seize(tid):
+                    self._process_of[tid] = pid
 
         self._detach(self._threads(pid))
-        self._loop.when(lambda: not _proc.is_running(debugger), take_back, float("inf"))
+        self._loop.when(lambda: not procfs.is_running(debugger), take_back, float("inf"))
 
     def _detach(self, tids: list[int]) -> None:
-        asked = [tid for tid in tids if _ptrace.request(_ptrace.INTERRUPT, tid)]
-        for tid, status in _ptrace.await_stops(asked, 0.3).items():
-            self._let_go(tid, status)
+        for tid, status in ptrace.interrupt(tids, 0.3).items():
+            self._detach_stopped(tid, status)
 
-    def _let_go(self, tid: int, status: int) -> None:
+    def _detach_stopped(self, tid: int, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self._handle(tid, status)
             return
         if status >> 16 in _BIRTHS:
-            self._meet(_ptrace.event_message(tid))
-        _ptrace.request(_ptrace.DETACH, tid, 0 if status >> 16 else os.WSTOPSIG(status))
+            self._add_thread(ptrace.event_message(tid))
+        ptrace.detach(tid, status)
         self._forget(tid)
 
     def _exiting(self, tid: int) -> None:
         if tid in self._past_exit:
             return
         self._past_exit.add(tid)
-        pid, registers = self._process_of[tid], _ptrace.registers(tid)
-        status = os.waitstatus_to_exitcode(_ptrace.event_message(tid) & 0xFFFF)
-        alone = status >= 0 and _ptrace.in_syscall(registers, "exit")
+        pid, registers = self._process_of[tid], ptrace.registers(tid)
+        status = os.waitstatus_to_exitcode(ptrace.event_message(tid) & 0xFFFF)
+        alone = status >= 0 and ptrace.in_syscall(registers, "exit")
         if alone or not self._listener.is_crash(pid, status, own=True):
             return
         others = self._threads(pid)
         self._past_exit.update(others)
-        statuses = _ptrace.await_stops(others)
+        statuses = ptrace.await_stops(others)
         try:
             stopped = [tid, *(other for other, how in statuses.items() if os.WIFSTOPPED(how))]
             self._capture(pid, status, stopped)
@@ -225,25 +240,26 @@ class Tracer(Watcher):
             for other, how in statuses.items():
                 self._handle(other, how)
 
-    def _thread(self, tid: int) -> Thread:
-        """One that another's death overtook as its fault was read still stands at that fault."""
-        registers = _ptrace.registers(tid)
-        faults = [x if x.registers else x._replace(registers=registers) for x in self._faults[tid]]
-        return Thread(tid, registers, faults)
+    def _read_threads(self, tids: list[int]) -> list[Thread]:
+        return [snapshots.read_thread(tid, self._faults[tid]) for tid in tids]
 
     def _capture(self, pid: int, status: int, tids: list[int]) -> None:
-        threads = [self._thread(tid) for tid in tids]
-        death = who_died(pid, status, threads)
-        starved = status == -signal.SIGKILL and not death.own and self.ran_out_of_memory()
-        if self._listener.is_crash(pid, status, own=death.own or starved):
-            from crashsite.capture.linux._evidence import examine
+        threads = self._read_threads(tids)
+        thread, fault, own = snapshots.find_cause(pid, status, threads)
+        out_of_memory = status == -signal.SIGKILL and not own and self.ran_out_of_memory()
+        if not self._listener.is_crash(pid, status, own=own or out_of_memory):
+            return
+        from crashsite.stacks.evidence import read_evidence
 
-            guest = self._is_guest(death.thread.tid)
-            evidence, variables = examine(pid, status, death, threads, guest=guest)
-            evidence.out_of_memory = starved
-            evidence.output = _proc.stderr_tail(death.thread.tid, self._console)
-            self._listener.dying(pid, status, evidence, variables)
+        with snapshots.snapshot_stopped(pid, threads, thread) as snapshot:
+            snapshot.fault, snapshot.ended_itself = fault, own
+            snapshot.exit_code = status if status >= 0 else None
+            guest = self._is_guest(thread.id)
+            evidence, variables = read_evidence(guest_snapshot(snapshot) if guest else snapshot)
+        evidence.out_of_memory = out_of_memory
+        evidence.output = procfs.stderr_tail(thread.id, self._console)
+        self._listener.dying(pid, status, evidence, variables)
 
 
 def _oom_kills() -> int:
-    return _proc.number(_proc.read(".", "vmstat"), b"oom_kill ")
+    return procfs.number(procfs.read(".", "vmstat"), b"oom_kill ")

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
-from crashsite.capture.linux import _ptrace
+from crashsite.capture.linux import ptrace
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -15,16 +15,16 @@ def launch(
     command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int], *, trace: bool
 ) -> tuple[int, str | None]:
     """The process's id, and why it could not be traced."""
-    _ptrace.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    gate, opener = os.pipe()
+    ptrace.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    wait_end, start_end = os.pipe()
     failure, reporter = os.pipe()
     # A signal would stop a traced child while we wait for its exec.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     pid = os.fork()
     if pid == 0:
         try:
-            os.close(opener)
-            if os.read(gate, 1):
+            os.close(start_end)
+            if os.read(wait_end, 1):
                 _execute(command, environ, streams, mask)
         except OSError as error:
             os.write(reporter, str(error.errno).encode())
@@ -32,12 +32,12 @@ def launch(
             os._exit(127)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     refusal = None
-    if trace and not _ptrace.SUPPORTED:
+    if trace and not ptrace.SUPPORTED:
         refusal = f"{os.uname().machine} is not supported"
-    elif trace and not _ptrace.seize(pid):
+    elif trace and not ptrace.seize(pid):
         refusal = f"ptrace: {os.strerror(ctypes.get_errno())}"
-    os.write(opener, b"!")
-    for fd in (gate, opener, reporter):
+    os.write(start_end, b"!")
+    for fd in (wait_end, start_end, reporter):
         os.close(fd)
     code = os.read(failure, 16)
     os.close(failure)

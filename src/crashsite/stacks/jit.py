@@ -4,28 +4,29 @@ LLVM puts an ELF object for each compiled unit on the list at `__jit_debug_descr
 the addresses of its sections filled in. gdb's manual describes it as the "JIT Interface".
 """
 
+import re
 import struct
 from collections.abc import Iterator
 
 from crashsite.binaries import demangle
-from crashsite.capture.linux._proc import Memory
+from crashsite.stacks.snapshot import Memory
 
+COMPILERS = re.compile(r"(?i).*(?:llvm|jit)")
 DESCRIPTOR = b"__jit_debug_descriptor"
 _OBJECTS = 50_000
-_LARGEST_TABLE = 1 << 24
 _SYMTAB, _FUNC, _RELOCATABLE = 2, 2, 1
 
 
 def function_at(memory: Memory, descriptor: int, address: int) -> tuple[str, int] | None:
     """The name and start of the function that holds `address`."""
-    entry = memory.word(descriptor + 16)
+    entry = memory.integer(descriptor + 16)
     for _ in range(_OBJECTS):
         if not entry:
             break
-        for name, start, size in _functions(memory, memory.word(entry + 16) or 0, address):
+        for name, start, size in _functions(memory, memory.integer(entry + 16), address):
             if start <= address < start + size:
                 return demangle(memory.string(name, 1 << 14).decode(errors="replace")), start
-        entry = memory.word(entry)
+        entry = memory.integer(entry)
     return None
 
 
@@ -35,16 +36,11 @@ def _functions(memory: Memory, image: int, near: int) -> Iterator[tuple[int, int
     if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
         return
     kind, table, count = struct.unpack("<16xH22xQ12xH2x", header)
-    sections = _rows(memory, "<4xI8xQQQI20x", image + table, 64 * count)
+    sections = memory.table("<4xI8xQQQI20x", image + table, 64 * count)
     held = {i for i, (_, start, _, size, _) in enumerate(sections) if start <= near < start + size}
     for section_kind, _, offset, length, link in sections if held else ():
         if section_kind == _SYMTAB and link < len(sections):
-            for name, info, at, value, size in _rows(memory, "<IBxHQQ", image + offset, length):
+            for name, info, at, value, size in memory.table("<IBxHQQ", image + offset, length):
                 if info & 15 == _FUNC and at in held:
                     base = sections[at][1] if kind == _RELOCATABLE else 0
                     yield image + sections[link][2] + name, base + value, size
-
-
-def _rows(memory: Memory, form: str, address: int, length: int) -> list[tuple[int, ...]]:
-    data = memory.read(address, min(length, _LARGEST_TABLE))
-    return list(struct.iter_unpack(form, data[: len(data) - len(data) % struct.calcsize(form)]))

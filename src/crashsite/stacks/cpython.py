@@ -1,26 +1,32 @@
-"""Python stacks, read from CPython's structures.
+"""Read the Python stack of each thread from CPython's structures.
 
-faulthandler is silent on a fail-fast exit, `os._exit` and a hang, and no library reads a
-stopped free-threaded process on Windows.
+pystack does that for Linux. For Windows we follow a table of offsets, because no library reads
+a stopped free-threaded process there. That reader needs only a snapshot, so it runs anywhere.
 """
 
 import re
 import struct
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from crashsite.capture.windows._debuggee import Debuggee, export
 from crashsite.model import PythonFrame
+from crashsite.stacks.snapshot import Memory, Snapshot
+from crashsite.stacks.win32 import find_export
+
+if sys.platform == "linux":
+    from pystack.engine import get_process_threads
 
 _DLL = re.compile(r"(?i)python3(\d+t?)\.dll")
-_LIMIT = 200
+_MAX_FRAMES = 200
+_AGENT = "<_crashsite"
 _C_STACK = 3
 """Frames with this owner or a higher one are the interpreter's own."""
 
 
-class _Layout(NamedTuple):
-    """Offsets on x86-64, as `offsetof` gives them in each version's headers."""
+class _Offsets(NamedTuple):
+    """Where a version keeps its fields on Windows x86-64, as `offsetof` gives it."""
 
     runtime: tuple[int, int, int] | None
     """The first interpreter, the next, and its first thread. Since 3.13 the runtime states them."""
@@ -45,53 +51,72 @@ class _Layout(NamedTuple):
 
 
 _WIDE = (48, 72)
-_LAYOUTS = {
-    "9": _Layout((32, 0, 8), 176, (24,), 24, 32, 104, None, 40, 104, 120, None, strings=_WIDE),
-    "10": _Layout((32, 0, 8), 176, (24,), 24, 32, 96, None, 40, 104, 120, None, strings=_WIDE),
-    "11": _Layout((40, 0, 16), 152, (56, 8), 48, 32, 56, 69, 72, 112, 136, 184, strings=_WIDE),
-    "12": _Layout((40, 0, 72), 136, (56, 0), 8, 0, 56, 70, 68, 112, 136, 192),
-    "13": _Layout(None, 152, (72,), 8, 0, 56, 70, 68, 112, 136, 200),
-    "13t": _Layout(None, 152, (72,), 8, 0, 56, 70, 84, 128, 152, 216, 32, (56, 72), (48, 2)),
-    "14": _Layout(None, 152, (72,), 8, 0, 56, 74, 68, 112, 136, 208),
-    "14t": _Layout(
+_OFFSETS = {
+    "9": _Offsets((32, 0, 8), 176, (24,), 24, 32, 104, None, 40, 104, 120, None, strings=_WIDE),
+    "10": _Offsets((32, 0, 8), 176, (24,), 24, 32, 96, None, 40, 104, 120, None, strings=_WIDE),
+    "11": _Offsets((40, 0, 16), 152, (56, 8), 48, 32, 56, 69, 72, 112, 136, 184, strings=_WIDE),
+    "12": _Offsets((40, 0, 72), 136, (56, 0), 8, 0, 56, 70, 68, 112, 136, 192),
+    "13": _Offsets(None, 152, (72,), 8, 0, 56, 70, 68, 112, 136, 200),
+    "13t": _Offsets(None, 152, (72,), 8, 0, 56, 70, 84, 128, 152, 216, 32, (56, 72), (48, 2)),
+    "14": _Offsets(None, 152, (72,), 8, 0, 56, 74, 68, 112, 136, 208),
+    "14t": _Offsets(
         None, 152, (72,), 8, 0, 56, 78, 84, 128, 152, 232, 32, (56, 72), (52, 0), (72, 224)
     ),
 }
 
 
-def python_stacks(process: Debuggee) -> dict[int, list[PythonFrame]]:
-    for module in process.modules.values():
+def python_stacks(snapshot: Snapshot) -> dict[int, list[PythonFrame]]:
+    """The frames by thread id, innermost first. This may raise anything on a damaged process."""
+    stacks: dict[int, list[PythonFrame]] = {}
+    read = _read_with_pystack if snapshot.system == "linux" else _read_with_offsets
+    for tid, frames in read(snapshot):
+        # A thread has a state in each interpreter that it has entered.
+        own = [frame for frame in frames[:_MAX_FRAMES] if not frame.file.startswith(_AGENT)]
+        stacks[tid] = stacks.get(tid) or own
+    return stacks
+
+
+def _read_with_pystack(snapshot: Snapshot) -> Iterator[tuple[int, list[PythonFrame]]]:
+    for thread in get_process_threads(snapshot.pid, stop_process=False):
+        codes = [frame.code for frame in thread.frames][::-1]
+        yield (
+            thread.tid,
+            [PythonFrame(c.filename, c.location.lineno or None, c.scope) for c in codes],
+        )
+
+
+def _read_with_offsets(snapshot: Snapshot) -> Iterator[tuple[int, list[PythonFrame]]]:
+    for module in snapshot.modules:
         version = _DLL.fullmatch(module.name)
-        if version and version[1] in _LAYOUTS and (runtime := export(module, "_PyRuntime")):
-            return _Reader(process, version[1]).stacks(runtime)
-    return {}
+        runtime = version and find_export(snapshot.memory, module, "_PyRuntime")
+        if version and runtime and version[1] in _OFFSETS:
+            yield from _FrameReader(snapshot.memory, version[1]).stacks(runtime)
 
 
-class _Reader:
-    def __init__(self, process: Debuggee, version: str) -> None:
-        self._read, self._at = process.read, process.integer
-        self._version, self._layout = version, _LAYOUTS[version]
+class _FrameReader:
+    def __init__(self, memory: Memory, version: str) -> None:
+        self._read, self._at = memory.read, memory.integer
+        self._version, self._layout = version, _OFFSETS[version]
         self._texts: dict[int, str] = {}
 
-    def _chain(self, first: int, link: int) -> Iterator[int]:
-        while first:
-            yield first
-            first = self._at(first + link)
+    def _chain(self, item: int, link: int) -> Iterator[int]:
+        """Follow a linked list, which a crash may have made circular."""
+        seen = {0}
+        while item not in seen:
+            seen.add(item)
+            yield item
+            item = self._at(item + link)
 
-    def stacks(self, runtime: int) -> dict[int, list[PythonFrame]]:
-        layout, found = self._layout, {}
+    def stacks(self, runtime: int) -> Iterator[tuple[int, list[PythonFrame]]]:
+        layout = self._layout
         head, link, threads = layout.runtime or (self._at(runtime + x) for x in (40, 64, 72))
-        for interpreter in islice(self._chain(self._at(runtime + head), link), _LIMIT):
-            for thread in islice(self._chain(self._at(interpreter + threads), 8), _LIMIT):
+        for interpreter in self._chain(self._at(runtime + head), link):
+            for thread in self._chain(self._at(interpreter + threads), 8):
                 frame = thread
                 for offset in layout.frame:
                     frame = self._at(frame + offset)
-                frames = filter(
-                    None, map(self._frame, islice(self._chain(frame, layout.back), _LIMIT))
-                )
-                if stack := [f for f in frames if not f.file.startswith("<_crashsite")]:
-                    found[self._at(thread + layout.thread_id, 4)] = stack
-        return found
+                frames = map(self._frame, islice(self._chain(frame, layout.back), _MAX_FRAMES))
+                yield self._at(thread + layout.thread_id, 4), list(filter(None, frames))
 
     def _frame(self, frame: int) -> PythonFrame | None:
         layout = self._layout

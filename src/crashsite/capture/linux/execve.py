@@ -1,4 +1,4 @@
-"""What to do with a program that has just been executed, and has not yet run."""
+"""Inspect and change a program that has just been executed, before its first instruction."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from functools import lru_cache
 from itertools import accumulate
 
-from crashsite.capture.linux import _proc, _ptrace
-from crashsite.capture.linux._ptrace import CPU
+from crashsite.capture.linux import procfs, ptrace
+from crashsite.capture.linux.ptrace import CPU
 
 _PYTHON = re.compile(r"python[\d.]*[td]*")
 _DEBUGGERS = re.compile(
@@ -31,12 +31,12 @@ def is_python(pid: int) -> bool:
 
 def needs_ptrace(pid: int) -> bool:
     """A process has one tracer, so debuggers and LeakSanitizer must be left alone."""
-    words = _proc.read(pid, "cmdline").split(b"\0")
+    words = procfs.read(pid, "cmdline").split(b"\0")
     python = is_python(pid)
     names = [word for word in words[1:3] if word != b"-m"][:1] if python else words[:1]
     if any(_DEBUGGERS.fullmatch(os.path.basename(name)) for name in names):
         return True
-    environ = _proc.read(pid, "environ")
+    environ = procfs.read(pid, "environ")
     if python and b"detect_leaks=0" in environ:
         return False
     if b"LD_PRELOAD=" in environ and re.search(rb"LD_PRELOAD=[^\0]*[al]san", environ):
@@ -56,7 +56,7 @@ def _imports_ptrace(path: str, version: int) -> bool:
 
 
 def numbers_in_arguments(pid: int) -> set[int]:
-    return set(map(int, re.findall(rb"(?<!\d)\d{1,8}(?!\d)", _proc.read(pid, "cmdline"))))
+    return set(map(int, re.findall(rb"(?<!\d)\d{1,8}(?!\d)", procfs.read(pid, "cmdline"))))
 
 
 def lost_privileges(pid: int) -> bool:
@@ -77,41 +77,40 @@ def execute_again(pid: int, through: Sequence[str] = ()) -> int | None:
 
     Returns the status of a process that ended meanwhile.
     """
-    start, values = _ptrace.registers(pid), None
+    start, values = ptrace.registers(pid), None
     if start is None:
         return None
     # From the exec's event to its return, into the first call, and out of it.
     steps = number = 0
     while steps < 3:
-        _ptrace.request(_ptrace.SYSCALL, pid, number)
-        status = os.waitpid(pid, _ptrace.ANY_THREAD)[1]
-        values = _ptrace.registers(pid)
-        if values is None or status >> 16 == _ptrace.EXIT:
+        ptrace.request(ptrace.SYSCALL, pid, number)
+        status = os.waitpid(pid, ptrace.ANY_THREAD)[1]
+        values = ptrace.registers(pid)
+        if values is None or status >> 16 == ptrace.EXIT:
             return status
         at_syscall = os.WSTOPSIG(status) & 0x80
         number = 0 if at_syscall or status >> 16 else os.WSTOPSIG(status)
         steps += bool(at_syscall)
         if at_syscall and steps == 2:
-            _ptrace.replace_syscall(pid, values, "prctl", _PR_SET_DUMPABLE, 1)
+            ptrace.replace_syscall(pid, values, "prctl", _PR_SET_DUMPABLE, 1)
     assert values
-    program = dict(struct.iter_unpack("QQ", _proc.read(pid, "auxv")))[_AT_EXECFN]
-    with closing(_proc.Memory(pid)) as memory:
-        argv = start[CPU.sp] + 8
-        envp = argv + 8 * ((memory.word(start[CPU.sp]) or 0) + 1)
+    program = dict(struct.iter_unpack("QQ", procfs.read(pid, "auxv")))[_AT_EXECFN]
+    with closing(procfs.ProcessMemory(pid)) as memory:
+        argv = start["sp"] + 8
+        envp = argv + 8 * (memory.integer(start["sp"]) + 1)
         if through:
             # Below the old arguments go the emulator's, and their text below that.
-            words = [*map(os.fsencode, through), b"-0", memory.string(memory.word(argv) or 0)]
+            words = [*map(os.fsencode, through), b"-0", memory.string(memory.integer(argv))]
             words.append(os.fsencode(os.readlink(f"/proc/{pid}/exe")))
             text = b"".join(word + b"\0" for word in words)
             argv -= 8 * (len(words) - 1)
             program = argv - len(text)
             places = list(accumulate((len(word) + 1 for word in words[:-1]), initial=program))
             memory.write(program, text + struct.pack(f"{len(places)}Q", *places))
-    for index, value in zip(CPU.arguments, (program, argv, envp), strict=True):
-        values[index] = value
+    values.update(zip(CPU.arguments, (program, argv, envp), strict=True))
     values[CPU.next_syscall] = CPU.calls["execve"]
-    values[CPU.pc] -= CPU.syscall_length
-    _ptrace.set_registers(pid, values)
+    values["pc"] -= CPU.syscall_length
+    ptrace.set_registers(pid, values)
     return None
 
 
@@ -123,23 +122,23 @@ def runs(pid: int, program: str) -> bool:
 
 def put_on_pythonpath(pid: int, folder: str) -> None:
     """`PYTHONPATH=src pytest` and `env -i` drop the agent: write it into the new stack."""
-    entries = _proc.read(pid, "environ").split(b"\0")[:-1]
+    entries = procfs.read(pid, "environ").split(b"\0")[:-1]
     index = next((i for i, x in enumerate(entries) if x.startswith(b"PYTHONPATH=")), len(entries))
     old = b"".join(entries[index : index + 1]).partition(b"=")[2]
-    values = _ptrace.registers(pid)
+    values = ptrace.registers(pid)
     if values is None or old.split(b":")[0] == os.fsencode(folder):
         return
     entry = b"PYTHONPATH=" + b":".join(filter(None, [os.fsencode(folder), old])) + b"\0"
-    with closing(_proc.Memory(pid)) as memory:
+    with closing(procfs.ProcessMemory(pid)) as memory:
         # The stack holds argc, argv, envp and the auxiliary vector, each list ending in 0.
-        envp = 8 * ((memory.word(values[CPU.sp]) or 0) + 2)
-        size = envp + 8 * (len(entries) + 1) + len(_proc.read(pid, "auxv"))
-        vector = bytearray(memory.read(values[CPU.sp], size))
+        envp = 8 * (memory.integer(values["sp"]) + 2)
+        size = envp + 8 * (len(entries) + 1) + len(procfs.read(pid, "auxv"))
+        vector = bytearray(memory.read(values["sp"], size))
         # The new entry takes the old vector's place, and the new vector goes below it.
-        place = min(values[CPU.sp], values[CPU.sp] + size - len(entry))
+        place = min(values["sp"], values["sp"] + size - len(entry))
         slot = envp + 8 * index
         vector[slot : slot + 8 * (index < len(entries))] = struct.pack("Q", place)
-        values[CPU.sp] = (place - len(vector)) & ~15
-        memory.write(values[CPU.sp], bytes(vector))
+        values["sp"] = (place - len(vector)) & ~15
+        memory.write(values["sp"], bytes(vector))
         memory.write(place, entry)
-    _ptrace.set_registers(pid, values)
+    ptrace.set_registers(pid, values)

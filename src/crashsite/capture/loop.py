@@ -1,4 +1,4 @@
-"""The supervisor's one thread: sockets, signals and timers.
+"""The event loop of the supervisor, which serves sockets, signals and timers in one thread.
 
 asyncio would add 40 ms to each run, and its child watchers would reap what we trace.
 """
@@ -24,10 +24,10 @@ class Loop:
         self._order = count()
         self._posted: deque[Callback] = deque()
         self._signals: dict[int, Callback] = {}
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
-        self.watch(self._alarm, self._woken)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        self.watch(self._wakeup_reader, self._woken)
 
     def watch(self, source: socket.socket, callback: Callback) -> None:
         self._selector.register(source, selectors.EVENT_READ, callback)
@@ -45,9 +45,9 @@ class Loop:
 
         self.later(seconds, tick)
 
-    def when(self, ready: Callable[[], bool], callback: Callback, patience: float) -> None:
-        """Call back once `ready` holds, or after `patience` seconds."""
-        deadline = monotonic() + patience
+    def when(self, ready: Callable[[], bool], callback: Callback, timeout: float) -> None:
+        """Call back once `ready` holds, or after `timeout` seconds."""
+        deadline = monotonic() + timeout
 
         def check() -> None:
             if ready() or monotonic() > deadline:
@@ -61,7 +61,7 @@ class Loop:
         """The only method that another thread may call."""
         self._posted.append(callback)
         with suppress(OSError):
-            self._bell.send(b"\0")
+            self._wakeup_writer.send(b"\0")
 
     def on_signal(self, number: int, callback: Callback) -> None:
         self._signals[number] = callback
@@ -85,7 +85,7 @@ class Loop:
 
     def _woken(self) -> None:
         # In this order an interrupt is known before the deaths that it caused.
-        for number in sorted(set(self._alarm.recv(4096)) - {0}):
+        for number in sorted(set(self._wakeup_reader.recv(4096)) - {0}):
             self.call(self._signals[number])
         for _ in range(len(self._posted)):
             self.call(self._posted.popleft())

@@ -1,4 +1,4 @@
-"""What each platform's watcher offers, and the portable one, which sees only the command's end."""
+"""The interface between the runner and the code that watches processes on each platform."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
-from crashsite.capture._family import kill_family
-from crashsite.capture._loop import Loop
+from crashsite.capture.loop import Loop
+from crashsite.capture.process_tree import kill_family
 
 if TYPE_CHECKING:
     from crashsite.model import Evidence
 
 
 class Listener(Protocol):
-    """A status is an exit code, or a signal's number negated."""
+    """What a watcher reports to. A status is an exit code, or a signal's number negated."""
 
     marker: str
     """The agent's folder, which is on the PYTHONPATH of this run's processes and no others."""
@@ -38,6 +38,8 @@ class Listener(Protocol):
 
 
 class Watcher:
+    """Starts a command and watches it. This portable base sees only the command's end."""
+
     can_fork = False
     """Whether the agent can prove that a fork is safe."""
     traced = False

@@ -1,0 +1,85 @@
+"""Read the state, the memory and the modules of a process from /proc."""
+
+import os
+import stat
+from contextlib import suppress
+from itertools import groupby
+
+from crashsite.stacks.snapshot import Memory, Module, Region, module_identity
+
+_TAIL = 1 << 16
+
+
+def read(pid: int | str, name: str) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read()
+    return b""
+
+
+def number(text: bytes, label: bytes) -> int:
+    """The number after a label at the start of a line, or 0."""
+    return int((text.partition(b"\n" + label)[2].split(None, 1) or [b"0"])[0])
+
+
+def is_running(pid: int) -> bool:
+    return read(pid, "stat").rpartition(b") ")[2][:1] not in (b"", b"Z", b"X")
+
+
+def thread_ids(pid: int) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+def stderr_tail(pid: int, console: os.stat_result | None) -> str | None:
+    """None if it is the console. Only a file can be read back."""
+    path = f"/proc/{pid}/fd/2"
+    with suppress(OSError):
+        status = os.stat(path)
+        if console and os.path.samestat(status, console):
+            return None
+        if stat.S_ISREG(status.st_mode):
+            with open(path, "rb") as file:
+                file.seek(max(0, status.st_size - _TAIL))
+                return file.read(_TAIL).decode(errors="replace")
+    return ""
+
+
+class ProcessMemory(Memory):
+    """The tracer opens this, so that its forks can read where Yama would refuse them."""
+
+    def __init__(self, tid: int) -> None:
+        self.handle, self._tid = os.open(f"/proc/{tid}/mem", os.O_RDWR), tid
+        self.mapped: list[Region] = []
+
+    def close(self) -> None:
+        os.close(self.handle)
+
+    def read(self, address: int, size: int) -> bytes:
+        try:
+            return os.pread(self.handle, size, address)
+        except (OSError, OverflowError):
+            return b""
+
+    def write(self, address: int, data: bytes) -> None:
+        os.pwrite(self.handle, data, address)
+
+    def regions(self) -> list[Region]:
+        if not self.mapped:
+            for line in read(self._tid, "maps").splitlines():
+                span, permissions, _, _, _, *path = os.fsdecode(line).split(None, 5)
+                start, end = (int(edge, 16) for edge in span.split("-"))
+                self.mapped.append(Region(start, end, permissions, "".join(path)))
+        return self.mapped
+
+
+def modules(memory: Memory) -> list[Module]:
+    """A module is a run of mappings of one file, of which at least one holds code."""
+    found = []
+    files = (region for region in memory.regions() if region.path.startswith(("/", "[vdso]")))
+    for path, group in groupby(files, lambda region: region.path):
+        run = list(group)
+        if any("x" in region.permissions for region in run):
+            base = run[0].start
+            found.append(Module(path, base, run[-1].end - base, module_identity(memory, base)))
+    return found

@@ -1,0 +1,157 @@
+"""Turn a snapshot into evidence: decode the fault, unwind, name, and read the Python frames."""
+
+import os
+import pickle
+import signal
+import sys
+import warnings
+from collections import ChainMap
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import NamedTuple, TypeVar
+
+from crashsite.binaries import demangle, instruction_at
+from crashsite.diagnose import TERMINATE
+from crashsite.environment import distributions
+from crashsite.model import Evidence, NativeFrame, ThreadStack
+from crashsite.stacks import cxx_exceptions, glibc
+from crashsite.stacks.cpython import python_stacks
+from crashsite.stacks.faults import decode_fault, original_fault
+from crashsite.stacks.snapshot import Fault, Registers, Snapshot
+from crashsite.stacks.unwinder import FrameCache
+
+if sys.platform == "win32":
+    from crashsite.stacks.dbghelp import DbghelpUnwinder as SystemUnwinder
+elif sys.platform == "linux":
+    from crashsite.stacks.libdw import LibdwUnwinder as SystemUnwinder
+
+T = TypeVar("T")
+
+_READER_SECONDS = 30
+_SYSTEM = {"win32": "windows"}.get(sys.platform, sys.platform)
+_named_frames: FrameCache = {}
+
+
+class _NativeState(NamedTuple):
+    """All that is read with the unwinder's help."""
+
+    stacks: dict[int, list[NativeFrame]]
+    files: list[str]
+    newly_named: FrameCache
+    abort_message: str | None = None
+    variables: dict[str, str] | None = None
+
+
+def warm_up(architecture: str) -> None:
+    """Load the libraries that would otherwise be loaded at the first crash."""
+    demangle("_Z1fv")
+    instruction_at(bytes(4), architecture)
+
+
+def read_evidence(snapshot: Snapshot) -> tuple[Evidence, dict[str, str] | None]:
+    """The evidence, and the process's environment variables if they could be read."""
+    tid, main, fault = snapshot.thread.id, snapshot.main_thread_id, original_fault(snapshot)
+    starts = {tid: fault.registers if fault else snapshot.thread.registers}
+    # The main thread shows what a dead helper worked for. A hang may be a deadlock, with its
+    # other half in any thread.
+    for thread in sorted(snapshot.threads, key=lambda thread: thread.id != main):
+        if thread.id == main or not snapshot.ended_itself:
+            starts.setdefault(thread.id, thread.registers)
+
+    native_job = _isolated(lambda: _read_native(snapshot, starts, fault))
+    python_job = _isolated(lambda: python_stacks(snapshot))
+    evidence = Evidence(main_thread=tid == main, exit_code=snapshot.exit_code)
+    if fault:
+        decode_fault(snapshot, fault, evidence)
+    python = python_job()
+    if python is None and fault is snapshot.fault and _only_ancestors_may_read():
+        with suppress(Exception):  # No handler ran, so there is no dump to fall back on.
+            python = python_stacks(snapshot)
+    python, native = python or {}, native_job() or _NativeState({}, [], {})
+    _named_frames.update(native.newly_named)
+
+    evidence.message = native.abort_message
+    # Of two modules with one name, the innermost counts.
+    evidence.distributions = distributions(reversed(native.files))
+    evidence.python_stack, evidence.native_stack = python.get(tid, []), native.stacks.get(tid, [])
+    evidence.other_threads = [
+        ThreadStack(python.get(other, []), native.stacks.get(other, []))
+        for other, registers in starts.items()
+        if other != tid and (registers or python.get(other))
+    ]
+    if snapshot.system == "windows":
+        _add_thrown_exception(snapshot, fault, starts[tid], evidence)
+    return evidence, native.variables
+
+
+def _read_native(
+    snapshot: Snapshot, starts: dict[int, Registers | None], fault: Fault | None
+) -> _NativeState | None:
+    if snapshot.system != _SYSTEM:
+        return None
+    newly_named: FrameCache = {}
+    with closing(SystemUnwinder(snapshot, ChainMap(newly_named, _named_frames))) as unwinder:
+        walks = {tid: unwinder.walk(start) for tid, start in starts.items() if start}
+        modules = (snapshot.module_at(inside) for walk in walks.values() for _, inside in walk)
+        return _NativeState(
+            {tid: unwinder.name(walk) for tid, walk in walks.items()},
+            list(dict.fromkeys(module.path for module in modules if module)),
+            newly_named,
+            glibc.abort_message(unwinder) if fault and fault.signal == "SIGABRT" else None,
+            glibc.environment_variables(unwinder),
+        )
+
+
+def _add_thrown_exception(
+    snapshot: Snapshot, fault: Fault | None, registers: Registers | None, evidence: Evidence
+) -> None:
+    """On Windows no handler prints a C++ exception, so it is read from memory."""
+    functions = [frame.function for frame in evidence.native_stack]
+    if functions and functions[0] in ("RaiseException", "RtlRaiseException"):
+        evidence.instruction = None
+    if registers and any(function in TERMINATE for function in functions):
+        evidence.stated_kind = "cpp-exception"
+        fault = cxx_exceptions.in_flight(snapshot.memory, registers["sp"])
+    if fault and (message := cxx_exceptions.describe(snapshot.memory, fault)):
+        evidence.stated_kind, evidence.message = "cpp-exception", message
+
+
+def _only_ancestors_may_read() -> bool:
+    """Whether Yama keeps a fork of ours from reading the process."""
+    with suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
+        return sys.platform == "linux" and os.geteuid() != 0 and scope.read().strip() == "1"
+    return False
+
+
+def _isolated(job: Callable[[], T]) -> Callable[[], T | None]:
+    """Start a reader in a fork, because it may die or hang on the memory of a damaged process.
+
+    The returned function waits for the result, which is None if the reader failed.
+    """
+    if sys.platform == "win32":
+        with suppress(Exception):
+            value = job()
+            return lambda: value
+        return lambda: None
+    results, sender = os.pipe()
+    with warnings.catch_warnings(action="ignore"):
+        pid = os.fork()
+    if pid == 0:
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_READER_SECONDS)
+            with open(sender, "wb") as pipe:
+                pickle.dump(job(), pipe)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.close(sender)
+
+    def result() -> T | None:
+        with open(results, "rb") as pipe:
+            data = pipe.read()
+        return pickle.loads(data) if os.waitpid(pid, 0)[1] == 0 else None
+
+    return result
