@@ -17,7 +17,7 @@ from crashsite.stacks.snapshot import Fault, Memory, Module, Snapshot, Thread, m
 
 SAVED = Path(__file__).with_name("saved")
 PAGE = 4096
-CRASHES = {"3.12": "msvc_throw", "3.14t": "throw_out"}
+CRASHES = {"3.12": "msvc_throw", "3.14t": "destructor"}
 """For each Windows Python, the function of `faults.cpp` that ends it."""
 PROGRAM = """\
 import _thread, faults

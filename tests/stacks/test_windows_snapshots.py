@@ -10,7 +10,7 @@ from crashsite.stacks.cpython import python_stacks
 from crashsite.stacks.evidence import read_evidence
 from crashsite.stacks.snapshot import module_identity
 
-THROWN = "terminate called after throwing an instance of 'std::out_of_range'\n  what():  "
+THROWN = "terminate called after throwing an instance of '{}'\n  what():  {}"
 
 
 def places(stack):
@@ -30,7 +30,7 @@ def test_the_python_frames_of_each_thread(version):
 def test_an_exception_of_msvc_through_the_whole_pipeline():
     evidence, _ = read_evidence(load("3.12"))
     assert (evidence.stated_kind, evidence.exit_code) == ("cpp-exception", 0xE06D7363)
-    assert evidence.message == THROWN + "invalid vector subscript"
+    assert evidence.message == THROWN.format("std::out_of_range", "invalid vector subscript")
     assert places(evidence.python_stack)[0] == ("试", 6)
 
 
@@ -38,7 +38,8 @@ def test_an_exception_of_gcc_is_found_on_the_stack_of_abort():
     snapshot = load("3.14t")
     assert snapshot.fault.signal == "SIGABRT"
     thrown = cxx_exceptions.in_flight(snapshot.memory, snapshot.fault.registers["sp"])
-    assert cxx_exceptions.describe(snapshot.memory, thrown) == THROWN + "index 7 of 3"
+    message = cxx_exceptions.describe(snapshot.memory, thrown)
+    assert message == THROWN.format("std::runtime_error", "the pool is still in use")
 
 
 @pytest.mark.parametrize("version", CRASHES)
