@@ -59,7 +59,7 @@ class DbghelpUnwinder(Unwinder):
         ctypes.memmove(buffer, data, len(data))
         if count:
             count[0] = len(data)
-        return bool(data)
+        return bool(data) or not size
 
     def _base(self, _: int, address: int) -> int:
         module = self.snapshot.module_at(address)
