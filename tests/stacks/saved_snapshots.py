@@ -9,7 +9,6 @@ import re
 import sys
 import tempfile
 import zlib
-from dataclasses import replace
 from pathlib import Path
 
 from crashsite.stacks import evidence
@@ -89,7 +88,7 @@ def save(snapshot, target):
     fault = evidence.original_fault(snapshot)
     fault = fault._replace(registers=few(fault.registers))
     memory = SavedMemory({}, snapshot.memory)
-    snapshot = replace(snapshot, memory=memory, modules=modules, fault=fault)
+    snapshot = snapshot._replace(memory=memory, modules=modules, fault=fault)
     expected, memory.source = read_all(snapshot), None
     # Text that no reader needs is wiped, because it may hold paths and variables.
     for page in memory.pages.values():

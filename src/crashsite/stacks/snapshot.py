@@ -2,10 +2,8 @@
 
 import ntpath
 import struct
-import time
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Registers = dict[str, int]
@@ -96,8 +94,7 @@ class Thread(NamedTuple):
     faults: Sequence[Fault] = ()
 
 
-@dataclass(kw_only=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """All that is read from a process. A live one stays stopped while its snapshot is in use."""
 
     system: Literal["linux", "windows"]
@@ -114,7 +111,8 @@ class Snapshot:
     fault: Fault | None = None
     """What ended the process. `faults.original_fault` finds an earlier fault that led to it."""
     exit_code: int | None = None
-    time: float = field(default_factory=time.monotonic)
+    time: float = 0
+    """When it was taken, by the clock of `Fault.time`."""
 
     def module_at(self, address: int) -> Module | None:
         return next((m for m in self.modules if 0 <= address - m.base < m.size), None)

@@ -8,7 +8,6 @@ import os
 import re
 import struct
 from contextlib import suppress
-from dataclasses import replace
 
 from crashsite.capture.linux import procfs, ptrace
 from crashsite.stacks.snapshot import Fault, Registers, Snapshot, Thread
@@ -47,7 +46,7 @@ def guest_snapshot(host: Snapshot) -> Snapshot:
     thread = Thread(dying.id, dying.name, fault.registers if fault else None, faults)
     threads = [thread if t is dying else Thread(t.id, t.name, None) for t in host.threads]
     modules = procfs.modules(memory)
-    return replace(host, threads=threads, thread=thread, fault=fault, modules=modules)
+    return host._replace(threads=threads, thread=thread, fault=fault, modules=modules)
 
 
 def _guest_faults(

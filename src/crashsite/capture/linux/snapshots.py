@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
@@ -51,6 +52,7 @@ def snapshot_stopped(pid: int, threads: list[Thread], thread: Thread) -> Iterato
             modules=procfs.modules(memory),
             memory=memory,
             thread=thread,
+            time=time.monotonic(),
         )
 
 

@@ -252,8 +252,8 @@ class Tracer(Watcher):
         from crashsite.stacks.evidence import read_evidence
 
         with snapshots.snapshot_stopped(pid, threads, thread) as snapshot:
-            snapshot.fault, snapshot.ended_itself = fault, own
-            snapshot.exit_code = status if status >= 0 else None
+            exit_code = status if status >= 0 else None
+            snapshot = snapshot._replace(fault=fault, ended_itself=own, exit_code=exit_code)
             guest = self._is_guest(thread.id)
             evidence, variables = read_evidence(guest_snapshot(snapshot) if guest else snapshot)
         evidence.out_of_memory = out_of_memory
