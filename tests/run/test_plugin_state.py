@@ -131,14 +131,15 @@ def test_many_quick_tests_lose_no_result(project):
         "global READY\n    if not READY: READY = True; start()",
         "if not PORTS: PORTS['db'] = 1; start()",
         "if not THREADS: THREADS.append(start())",
+        "if 'db' not in DONE: start(); DONE.append('db')",
     ],
-    ids=["flag", "cache", "object"],
+    ids=["flag", "cache", "object", "list"],
 )
 def test_what_was_started_on_first_use_is_started_again(project, lazy):
     project.add_to_conftest(
         f"""
 import threading, time
-READY, PORTS, THREADS = False, {{}}, []
+READY, PORTS, THREADS, DONE = False, {{}}, [], []
 def start():
     thread = threading.Thread(target=time.sleep, args=[99], name="server", daemon=True)
     thread.start()
@@ -276,7 +277,8 @@ def test_a_session_fixture_that_writes_less_is_named(project):
     assert log.read_text() == "a\nc\n"
 
 
-def test_a_file_that_a_conftest_keeps_open_loses_no_line(project):
+def test_a_file_that_a_conftest_keeps_open_loses_no_line(each_way):
+    project = each_way
     project.add_to_conftest(
         """
         LOG = open("log.txt", "w")
@@ -343,3 +345,51 @@ def test_random_numbers_go_on_after_a_crash(project, generator, seeded):
         drawn.unlink()
         project.pytest("-k", "not test_b", options=None)
         assert numbers == drawn.read_text().split()
+
+
+def test_a_report_whose_writer_is_registered_on_first_use_is_written(project):
+    project.add_to_conftest(
+        """
+        import atexit
+        NAMES = []
+        def write(): open("names", "w").write(" ".join(NAMES))
+        def pytest_runtest_teardown(item):
+            if not NAMES:
+                atexit.register(write)
+            NAMES.append(item.name)
+        """
+    )
+    project.write("test_s.py", SUITE)
+    assert "conftest.py may be incomplete: its variable NAMES" in project.pytest().notes
+    assert (project.folder / "names").read_text() == "test_d test_e"
+
+
+def test_a_generator_that_starts_again_is_named(project):
+    project.add_to_conftest(
+        "NUMBERS = (n for n in range(99))\ndef pytest_runtest_call(): next(NUMBERS)"
+    )
+    project.write("test_s.py", SUITE)
+    assert "its variable NUMBERS starts afresh" in project.pytest().notes
+
+
+def test_the_hook_for_failures_hears_of_a_crash(project):
+    project.add_to_conftest(
+        "def pytest_exception_interact(node): print(node.name, file=open('seen', 'a'), flush=True)"
+    )
+    project.write("test_s.py", SUITE)
+    project.pytest()
+    assert (project.folder / "seen").read_text().split() == ["test_b", "test_c", "test_d"]
+
+
+def test_a_crash_in_collection_costs_no_file_of_the_tests_that_it_hid(project):
+    project.add_to_conftest(
+        """
+        def pytest_sessionfinish(session):
+            for name in set(os.listdir("golden")) - {item.name for item in session.items}:
+                os.remove("golden/" + name)
+        """
+    )
+    project.write("test_a.py", "import faults; faults.write_null()\ndef test_a(): pass")
+    project.write("test_b.py", "def test_b(): pass")
+    golden = project.write("golden/test_a", "a")
+    assert "conftest.py deleted golden/test_a" in project.pytest().notes and golden.exists()

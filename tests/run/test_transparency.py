@@ -222,7 +222,7 @@ def test_a_setuid_program_keeps_its_privileges(mode):
 
 _AS_USER = """
 import ctypes, os, encodings.ascii, encodings.utf_8_sig, crashsite.cli as cli
-import crashsite.cli.run, crashsite.runner._ledger, crashsite.runner._workspace as w, psutil
+import crashsite.cli.run, crashsite.runner.findings, crashsite.runner.workspace as w, psutil
 import crashsite.capture.linux, crashsite.stacks.evidence
 w.Workspace.install_agent = lambda *_: None
 {drop}

@@ -6,7 +6,7 @@ import faulthandler
 import os
 import sys
 
-from . import compat, connection, host, interpreter, protocol, variables
+from . import compat, connection, host, interpreter, messages, protocol, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def start(settings: dict[str, Any], loader_file: str) -> None:
         host.mark_inherited(fd)
     if not faulthandler.is_enabled():
         host.dump_to_file()
-    argv = getattr(sys, "orig_argv", [])[:3]
+    argv = tuple(getattr(sys, "orig_argv", ())[:3])
     _announce(interpreter=interpreter.describe(), argv=argv)
     if not settings["fork"] and _is_first_pytest():
         from .process import spawning
@@ -57,8 +57,9 @@ def _is_first_pytest() -> bool:
 
 
 def _announce(**fields: Any) -> None:
-    parent = os.getppid() if os.name == "posix" else None  # Windows must take a snapshot for it.
-    connection.ask("hello", parent=parent, owner=os.environ.get(protocol.OWNER), **fields)
+    # On Windows, Python would have to list all processes to find its parent.
+    parent, owner = os.getppid() if os.name == "posix" else None, os.environ.get(protocol.OWNER)
+    connection.ask(messages.Hello(parent=parent, owner=int(owner) if owner else None, **fields))
 
 
 def _after_fork() -> None:

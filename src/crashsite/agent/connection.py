@@ -1,4 +1,4 @@
-"""The agent's line to the supervisor.
+"""The agent's connection to the supervisor, and the files that they share.
 
 Each request has its own connection, so a test never meets a socket of ours. What we call is
 bound at import, before a test can patch it.
@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import os
 from _socket import SOCK_STREAM, socket
-from os import getpid
+from os import close, devnull, getpid
 from os import open as os_open
 from os.path import exists, join
 
-from . import protocol
-from .descriptors import AboveStandardStreams
+from . import messages, protocol
 from .protocol import TIMEOUT
 
 TYPE_CHECKING = False
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 settings: dict[str, Any] = {}
+session = 0
+"""The number of the pytest session that this process belongs to."""
 _FLAGS = os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
@@ -30,6 +31,10 @@ def is_traced() -> bool:
 
 def own_file(what: str) -> str:
     return protocol.process_file(settings["workspace"], getpid(), what)
+
+
+def session_file(what: str) -> str:
+    return protocol.session_file(settings["workspace"], session, what)
 
 
 def create_own_file(what: str, flags: int) -> int:
@@ -43,15 +48,42 @@ def open_file(path: str, flags: int) -> int:
         return os_open(path, flags | _FLAGS, 0o600)
 
 
-def session_file(session: int, what: str) -> str:
-    return protocol.session_file(settings["workspace"], session, what)
+def file_time() -> float:
+    """Now, by the clock of file times, which runs a little behind the system's."""
+    with open(create_own_file("clock", os.O_WRONLY), "wb", 0) as file:
+        file.write(b"-")
+        return os.fstat(file.fileno()).st_mtime
 
 
-class Line:
+def fill_standard_streams() -> list[int]:
+    """Open the null device in place of each closed one. A program that is started inherits none."""
+    filled = []
+    try:
+        while (fd := os_open(devnull, os.O_RDWR)) <= 2:
+            filled.append(fd)
+        close(fd)
+    except OSError:
+        pass
+    return filled
+
+
+class AboveStandardStreams:
+    """A context in which no new descriptor takes the number of a closed standard stream."""
+
+    def __enter__(self) -> None:
+        self._filled = fill_standard_streams()
+
+    def __exit__(self, *error: object) -> None:
+        for fd in self._filled:
+            close(fd)
+
+
+class Connection:
     """One connection. Its methods raise OSError once the supervisor is gone."""
 
     def __init__(self) -> None:
-        self.socket = socket(settings["family"], SOCK_STREAM)
+        with AboveStandardStreams():
+            self.socket = socket(settings["family"], SOCK_STREAM)
         self._received = b""
         try:
             self.socket.settimeout(TIMEOUT)
@@ -61,41 +93,38 @@ class Line:
             self.socket.close()
             raise
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: messages.Message) -> None:
         self.socket.settimeout(TIMEOUT)
-        message = {"version": protocol.VERSION, "kind": kind, "pid": getpid(), **fields}
-        self.socket.sendall(protocol.pack(message))
+        self.socket.sendall(protocol.pack((getpid(), session, messages.encode(message))))
 
     def receive(self, timeout: float | None) -> Any:
         self.socket.settimeout(timeout)
         while True:
             for message, end in protocol.unpack(self._received):
                 self._received = self._received[end:]
-                return message
+                return messages.decode(message)
             data = self.socket.recv(1 << 16)
             if not data:
                 raise ConnectionResetError("the supervisor is gone")
             self._received += data
 
 
-def ask(kind: str, timeout: float | None = TIMEOUT, **fields: Any) -> Any:
-    """The supervisor's answer, or None if there is none. The run never depends on one."""
+def ask(
+    request: messages.Request[messages.Answer], timeout: float | None = TIMEOUT
+) -> messages.Answer | None:
+    """The supervisor's answer, or None if there is none."""
     try:
-        line = Line()
+        connection = Connection()
         try:
-            line.send(kind, **fields)
-            return line.receive(timeout)
+            connection.send(request)
+            answer: messages.Answer | None = connection.receive(timeout)
+            return answer
         finally:
-            line.socket.close()
+            connection.socket.close()
     except OSError:
         return None
 
 
-def file_time() -> float:
-    """Now, by the clock of file times, which runs a little behind the system's."""
-    fd = create_own_file("sink", os.O_WRONLY)
-    try:
-        os.write(fd, b"-")
-        return os.fstat(fd).st_mtime
-    finally:
-        os.close(fd)
+def note(text: str) -> None:
+    """Tell the user something at the end of the run."""
+    ask(messages.Note(text=text))

@@ -8,7 +8,7 @@ import struct
 from typing import Literal, NamedTuple
 
 from . import connection
-from .descriptors import AboveStandardStreams
+from .connection import AboveStandardStreams
 
 STARTING, COLLECTION, SETUP, CALL, TEARDOWN, BETWEEN, FINISHING, DONE = range(8)
 IN_TEST = (SETUP, CALL, TEARDOWN)
@@ -39,7 +39,7 @@ def phase(
     return None if place.stage == BETWEEN else "exit"
 
 
-class Marker:
+class PositionWriter:
     """The writing end. Moving it costs no system call."""
 
     def __init__(self, path: str) -> None:

@@ -1,8 +1,7 @@
-"""What the agent and the supervisor share: message framing and file names.
+"""What the agent and the supervisor share besides their messages: framing and file names.
 
-A message is a dict of built-in values, marshalled, behind its length. The two ends may be
-different Python versions; marshal's format 2 is common to all of them, is the quickest to
-write, and costs no import.
+A value is sent marshalled, behind its length. The two ends may be different Python versions;
+marshal's format 2 is common to all of them, is the quickest to write, and costs no import.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-VERSION = 1
 TIMEOUT = 120.0
 JOURNAL_LENGTH = Struct("<Q")
 

@@ -21,14 +21,14 @@ _OUTCOMES = {
 def follow_unittest(result_class: Any) -> None:
     """Name the running test, so that a crash or a time limit is laid on it."""
     start_test, stop_test = result_class.startTest, result_class.stopTest
-    markers: dict[int, position.Marker] = {}
+    markers: dict[int, position.PositionWriter] = {}
 
     def move(stage: int, test: Any) -> None:
         if host.in_pytest:
             return
         with suppress(OSError, AttributeError):
             if os.getpid() not in markers:
-                markers[os.getpid()] = position.Marker(connection.own_file("position"))
+                markers[os.getpid()] = position.PositionWriter(connection.own_file("position"))
             markers[os.getpid()].enter(stage, test.id() if stage == position.CALL else "")
 
     def startTest(self: Any, test: Any) -> None:

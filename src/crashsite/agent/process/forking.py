@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .. import connection, host
+from .. import connection, host, messages
 
 CHILDREN = "a child process is running"
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random", "/dev/tty")
@@ -58,7 +58,7 @@ def obstacle() -> str | None:
         return "this platform has no safe fork"
     files = list(open_files())
     if any(path.startswith(_GPU_DEVICES) for _, path, _, _ in files):
-        return "a GPU is open"
+        return messages.GPU_IN_USE
     if threading.active_count() > 1:
         return "threads are running"
     for fd, path, flags, status in files:

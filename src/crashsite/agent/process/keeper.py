@@ -1,8 +1,8 @@
-"""A process that runs no tests: it starts those that do, as the supervisor orders.
+"""A process that runs no tests, but starts those that do as the supervisor orders.
 
-The keeper is the process that a shell, tox or make waits on, so it takes the signals meant
-for pytest and ends with pytest's status. A snapshot is a second one, kept from just after
-collection, whose copies need not import or collect again.
+The keeper is the process that a shell, tox or make waits on, so it takes the signals that are
+meant for pytest and ends with pytest's status. A fork server is a second one. It is forked just
+after collection, so its own forks need not import or collect again.
 """
 
 from __future__ import annotations
@@ -10,15 +10,21 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import Literal, NoReturn, Protocol
 
-from .. import connection, host
-from ..descriptors import AboveStandardStreams
-from . import forking, signals
+from .. import connection, host, messages
+from . import forking
 
 _POLL = 0.05
+RELAYED = {
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+    if hasattr(signal, name)
+}
+_SI_KERNEL = 0x80
 
 
 class Starter(Protocol):
@@ -29,50 +35,48 @@ class Starter(Protocol):
         """Each process that has ended since the last call, with its status."""
 
 
-def keep(
-    session: int,
+def serve(
     starter: Starter,
-    role: str = "keeper",
+    role: Literal["keeper", "standby", "fork server"] = "keeper",
     prepare: Callable[[], bool] = lambda: True,
 ) -> None:
     """Serve until the session ends, then exit. Returns only in a forked successor.
 
     `prepare` runs before each start, and may refuse it.
     """
-    held = signals.Held()
+    signals = _BlockedSignals()
     status = 1
     try:
-        with AboveStandardStreams():
-            line = connection.Line()
-        host.mark_inherited(line.socket.fileno())
-        line.send("keep", session=session, role=role)
+        supervisor = connection.Connection()
+        host.mark_inherited(supervisor.socket.fileno())
+        supervisor.send(messages.Serve(is_fork_server=role == "fork server"))
         while True:
             try:
-                order = line.receive(_POLL) or {}
+                order = supervisor.receive(_POLL)
             except socket.timeout:
-                order = {}
-            if "exit" in order:
-                status = order["exit"]
+                order = None
+            if isinstance(order, messages.Exit):
+                status = order.status
                 break
-            if "start" in order:
+            if isinstance(order, messages.Start):
                 if not prepare():
                     break
                 pid = starter.start()
                 if pid == 0:
-                    line.socket.close()
-                    held.release()
+                    supervisor.socket.close()
+                    signals.release()
                     return
-                line.send("started", session=session, child=pid)
+                supervisor.send(messages.Started(child=pid))
             ended = list(starter.ended())
             # Signals first: one that is pending may be the reason for an end.
-            for number, to_group in held.take():
+            for number, to_group in signals.take():
                 if role == "keeper":
-                    line.send("signal", session=session, number=number, to_group=to_group)
+                    supervisor.send(messages.Signalled(number=number, to_group=to_group))
             for pid, code in ended:
-                line.send("ended", session=session, child=pid, status=code)
+                supervisor.send(messages.Ended(child=pid, status=code))
     except BaseException as error:
         # Unwinding would run the rest of the user's program a second time.
-        connection.ask("note", text=f"crashsite's {role} process failed: {error!r}")
+        connection.note(f"crashsite's {role} process failed: {error!r}")
     _exit(status)
 
 
@@ -88,28 +92,61 @@ def _exit(status: int) -> NoReturn:
     os._exit(status if status < 1 << 31 else status - (1 << 32))
 
 
-def leave_snapshot(session: int, prepare: Callable[[], bool]) -> bool:
+def leave_fork_server(prepare: Callable[[], bool]) -> bool:
     """Keep a copy of this process if that is safe. True in each successor that it starts."""
     obstacle = forking.obstacle() or forking.native_threads()
     if obstacle:
-        connection.ask("no_snapshot", session=session, obstacle=obstacle)
+        connection.ask(messages.CannotFork(obstacle=obstacle))
         return False
     starter = forking.Forker()
     try:
-        go_between = forking.fork()
+        child = forking.fork()
     except OSError:
         return False
-    if go_between:
-        os.waitpid(go_between, 0)
+    if child:
+        os.waitpid(child, 0)
         return False
     # Forked twice, so that a test finds no child that it did not start.
     try:
         starter.close_files()
-        snapshot = forking.fork()
+        server = forking.fork()
     except BaseException:
         os._exit(1)
-    if snapshot:
-        connection.ask("snapshot", session=session, child=snapshot)
+    if server:
+        connection.ask(messages.HelperStarted(child=server, is_fork_server=True))
         os._exit(0)
-    keep(session, starter, "snapshot", lambda: starter.reopen_files() and prepare())
+    serve(starter, "fork server", lambda: starter.reopen_files() and prepare())
     return True
+
+
+class _BlockedSignals:
+    """Keeps the signals that are meant for pytest from acting, until they are taken."""
+
+    def __init__(self) -> None:
+        self._caught: list[int] = []
+        if sys.platform == "win32":
+            for number in RELAYED:
+                signal.signal(number, lambda number, _: self._caught.append(number))
+        else:
+            self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+
+    def take(self) -> Iterator[tuple[int, bool]]:
+        """Each that has come, and whether it is known to be a terminal's, which all get."""
+        if sys.platform == "win32":
+            while self._caught:
+                yield self._caught.pop(0), True
+            return
+        for number in signal.sigpending() & RELAYED:
+            if sys.platform == "linux":
+                yield int(number), signal.sigwaitinfo([number]).si_code == _SI_KERNEL
+            else:
+                yield int(signal.sigwait([number])), False
+
+    def release(self) -> None:
+        """In a fork."""
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+
+def unblock_signals() -> None:
+    """In a spawned successor, which inherits its keeper's mask."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)

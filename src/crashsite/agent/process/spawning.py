@@ -8,8 +8,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from .. import compat, connection, interpreter, protocol
-from . import forking, keeper, pythonpath, signals
+from .. import compat, connection, interpreter, messages, protocol
+from . import forking, keeper, pythonpath
 
 
 def _python() -> str:
@@ -17,12 +17,12 @@ def _python() -> str:
     return compat.base_executable() if os.name == "nt" else sys.executable
 
 
-def _command(function: str, session: int) -> list[str]:
+def _command(function: str) -> list[str]:
     return [
         _python(),
         *compat.interpreter_flags(),
         "-c",
-        f"import _crashsite.process.spawning as s; s.{function}({session})",
+        f"import _crashsite.process.spawning as s; s.{function}({connection.session})",
     ]
 
 
@@ -32,14 +32,13 @@ def _environment() -> dict[str, str]:
 
 
 class Spawner:
-    def __init__(self, session: int, command: list[str] | None = None) -> None:
-        self._session = session
-        self._command = command or _command("succeed", session)
+    def __init__(self, command: list[str] | None = None) -> None:
+        self._command = command or _command("succeed")
         self._children: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> int:
-        environment = {**_environment(), protocol.SUCCESSOR: str(self._session)}
-        unblock = signals.unblock if os.name == "posix" else None
+        environment = {**_environment(), protocol.SUCCESSOR: str(connection.session)}
+        unblock = keeper.unblock_signals if os.name == "posix" else None
         child = subprocess.Popen(
             self._command, env=environment, close_fds=False, preexec_fn=unblock
         )
@@ -55,41 +54,38 @@ class Spawner:
 
 def keep_command() -> None:
     """Where no fork is possible, a keeper need not import pytest: it repeats its command line."""
-    session = connection.ask(
-        "begin",
-        interpreter=interpreter.describe(),
-        script=None,
-        in_place=False,
-        obstacle=forking.obstacle(),
-        launch={},
-    )
-    if session is not None:
-        keeper.keep(session, Spawner(session, [_python(), *sys.orig_argv[1:]]))
+    about, obstacle = interpreter.describe(), forking.obstacle()
+    begin = messages.BeginSession(interpreter=about, launch=None, fork_obstacle=obstacle)
+    if session := connection.ask(begin):
+        connection.session = session
+        keeper.serve(Spawner([_python(), *sys.orig_argv[1:]]))
 
 
-def start_standby(session: int) -> None:
+def start_standby() -> None:
     """Leave a keeper beside a script that must run the tests in its own process."""
-    standby = subprocess.Popen(_command("stand_by", session), env=_environment(), close_fds=False)
+    standby = subprocess.Popen(_command("stand_by"), env=_environment(), close_fds=False)
     if os.name == "nt":
-        connection.ask("standby", session=session, child=standby.pid)
+        connection.ask(messages.HelperStarted(child=standby.pid, is_fork_server=False))
         standby.returncode = 0  # Or it warns that the child still runs.
     else:
         standby.wait()
 
 
 def stand_by(session: int) -> None:
+    connection.session = session
     # Forked, so that a test finds no child that it did not start.
     if os.name != "nt" and (standby := os.fork()):
-        connection.ask("standby", session=session, child=standby)
+        connection.ask(messages.HelperStarted(child=standby, is_fork_server=False))
         os._exit(0)
-    keeper.keep(session, Spawner(session), "standby")
+    keeper.serve(Spawner(), "standby")
 
 
 def succeed(session: int) -> None:
-    launch = connection.ask("launch", session=session)
-    sys.argv[:], sys.path[:] = launch["argv"], launch["path"]
-    if launch["script"]:
+    connection.session = session
+    launch = connection.ask(messages.GetLaunch()) or sys.exit(1)
+    sys.argv[:], sys.path[:] = launch.argv, launch.path
+    if launch.script:
         import pytest
 
-        sys.exit(pytest.main(launch["args"], launch["plugins"] or None))
+        sys.exit(pytest.main(launch.args, launch.plugins or None))
     runpy.run_module("pytest", run_name="__main__")

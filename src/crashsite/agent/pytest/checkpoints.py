@@ -43,8 +43,8 @@ _LAST_ALLOWANCE, _LAST_SHARE = 2.0, 0.25
 
 
 class Checkpoints:
-    def __init__(self, session: int, lineage: str) -> None:
-        self.journal = Journal(session, lineage)
+    def __init__(self, lineage: str) -> None:
+        self.journal = Journal(lineage)
         self.plugins: list[Plugin] = []
         self.tracker: Tracker | None = None
         self.earlier_pids: set[int] = set()
@@ -141,7 +141,8 @@ class Checkpoints:
         for name in tracker.skipped.keys() - self._reported:
             self._reported.add(name)
             reason = f"its variable {tracker.skipped[name]} starts afresh in each process"
-            self.journal.add(INCOMPLETE, name, reason, False)
+            is_local = any(plugin.local for plugin in self.plugins if plugin.name == name)
+            self.journal.add(INCOMPLETE, name, reason, is_local)
         self._spent += self._clock[0]() - now
         if self._spent > _LAST_ALLOWANCE + _LAST_SHARE * elapsed:
             self._give_up(tracker.plugins, "saving its state after each test took too long")

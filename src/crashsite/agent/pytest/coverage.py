@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from .. import compat, connection, protocol
-from ..position import Marker
+from ..position import PositionWriter
 
 _ALLOWANCE = 0.3
 """Seconds that saving may take in any run..."""
@@ -21,8 +21,8 @@ _SHARE = 0.03
 
 
 class SavedCoverage:
-    def __init__(self, session: int, marker: Marker) -> None:
-        self._prefix = connection.session_file(session, "coverage-")
+    def __init__(self, marker: PositionWriter) -> None:
+        self._prefix = connection.session_file("coverage-")
         self._pid = os.getpid()
         self._path = f"{self._prefix}{self._pid}-{perf_counter()}"
         self._marker = marker
@@ -80,7 +80,7 @@ class SavedCoverage:
         if collector is None:
             return
         text = "What pytest-cov or coverage.py measured lacks the lines of each test that crashed."
-        connection.ask("note", text=text)
+        connection.note(text)
         try:
             contexts: dict[str | None, dict[str, set[Any]]] = {}
             for path in set(glob(escape(self._prefix) + "*")) - {self._path}:
@@ -97,4 +97,4 @@ class SavedCoverage:
                 for file, lines in data.items():
                     collector.data.setdefault(file, set()).update(lines)
         except Exception as error:
-            connection.ask("note", text=f"Coverage from before a crash was lost: {error!r}")
+            connection.note(f"Coverage from before a crash was lost: {error!r}")

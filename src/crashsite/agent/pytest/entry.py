@@ -9,10 +9,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .. import compat, connection, host, interpreter, protocol
+from .. import compat, connection, host, interpreter, messages, protocol
 from ..process import forking, keeper
-from .plugin import Watch
-from .recorder import Recorder
+from .plugin import SessionPlugin
+from .recorder import JournalPlugin
 from .unsupported import step_aside
 
 _RUNNER_MODULES = ("_pytest.", "runpy", "importlib.")
@@ -31,82 +31,77 @@ def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict
             step_aside(f"its start raised {error!r}")
     if not ours:
         return original(args, plugins, **options)
-    watch = next(each for each in ours if isinstance(each, Watch))
+    plugin = next(each for each in ours if isinstance(each, SessionPlugin))
     if connection.settings.get("trial"):
-        from .trial import Trial
+        from .trial import TrialPlugin
 
-        ours.append(Trial(watch.session, _script(caller) is not None))
+        ours.append(TrialPlugin(connection.session, _script(caller) is not None))
     try:
         return original(args, [*(plugins or ()), *ours], **options)
     except BaseException:
-        watch.finish()
+        plugin.finish()
         raise
 
 
 def _plugins(caller: FrameType, args: Any, plugins: Any) -> list[Any]:
     controller = os.environ.pop(protocol.CONTROLLER, None)
     if caller.f_globals.get("__name__") == compat.WORKER_MODULE:
-        name = os.environ.get("PYTEST_XDIST_WORKER")
-        order = controller and connection.ask("worker", session=int(controller), name=name)
-        if not order:
+        connection.session = int(controller or 0)
+        name = os.environ.get("PYTEST_XDIST_WORKER", "")
+        if not (order := controller and connection.ask(messages.JoinAsWorker(name=name))):
             return []
-        from .xdist_worker import Worker
+        from .xdist import WorkerPlugin
 
-        watch = Watch(order)
-        worker = Worker(watch, order)
-        return [watch, worker, *filter(None, [watch.handover])]
+        plugin = SessionPlugin(order)
+        return [plugin, WorkerPlugin(plugin, order), *filter(None, [plugin.handover])]
 
     if caller.f_globals.get("__name__") != compat.CONFIG_MODULE:
         return []  # A tool that only wants to read the configuration.
-    succeeds = os.environ.pop(protocol.SUCCESSOR, None)
-    session = int(succeeds) if succeeds else _begin(caller, args, plugins)
-    order = None if session is None else connection.ask("join", session=session)
-    if not order:
+    if succeeds := os.environ.pop(protocol.SUCCESSOR, None):
+        connection.session = int(succeeds)
+    elif not _begin(caller, sys.argv[1:] if args is None else args, plugins):
         return []
-    watch = Watch(order)
-    recorder = Recorder(watch, order)
-    if not order["resumed"]:
-        return [recorder, watch]
+    if not (order := connection.ask(messages.Join())):
+        return []
+    plugin = SessionPlugin(order)
+    recorder = JournalPlugin(plugin, order)
+    if not order.resumed:
+        return [recorder, plugin]
 
-    from .restart import Restart
+    from .restart import RestartPlugin
 
-    restart = Restart(watch, recorder, order)
-    return [recorder, watch, restart, restart.handover]
+    restart = RestartPlugin(plugin, recorder, order)
+    return [recorder, plugin, restart, restart.handover]
 
 
-def _begin(caller: FrameType, args: Any, plugins: Any) -> int | None:
+def _begin(caller: FrameType, args: Any, plugins: Any) -> bool:
     """Leave a keeper behind, and return in the process that is to run the tests."""
-    script = _script(caller)
-    obstacle = forking.obstacle() or forking.native_threads()
-    in_place = bool(obstacle and script)
-    args = sys.argv[1:] if args is None else args
     if not isinstance(args, (list, os.PathLike)):
-        return None
-    session: int | None = connection.ask(
-        "begin",
-        interpreter=interpreter.describe(),
-        script=script,
-        in_place=in_place,
-        obstacle=obstacle,
-        launch={
-            "args": [str(arg) for arg in args] if isinstance(args, list) else [os.fspath(args)],
-            "plugins": [plugin for plugin in plugins or () if type(plugin) is str],
-            "argv": [str(arg) for arg in sys.argv],
-            "path": [str(entry) for entry in sys.path],
-        },
+        return False
+    launch = messages.Launch(
+        script=_script(caller),
+        args=[str(arg) for arg in args] if isinstance(args, list) else [os.fspath(args)],
+        plugins=[plugin for plugin in plugins or () if type(plugin) is str],
+        argv=[str(arg) for arg in sys.argv],
+        path=[str(entry) for entry in sys.path],
+    )
+    about, obstacle = interpreter.describe(), forking.obstacle() or forking.native_threads()
+    in_place = bool(obstacle and launch.script)
+    session = connection.ask(
+        messages.BeginSession(
+            interpreter=about, launch=launch, fork_obstacle=obstacle, in_place=in_place
+        )
     )
     if session is None:
-        return None
+        return False
+    connection.session = session
     if obstacle is None:
-        keeper.keep(session, forking.Forker())
+        keeper.serve(forking.Forker())
     else:
         from ..process import spawning
 
-        if in_place:
-            spawning.start_standby(session)
-        else:
-            keeper.keep(session, spawning.Spawner(session))
-    return session
+        spawning.start_standby() if in_place else keeper.serve(spawning.Spawner())
+    return True
 
 
 def _script(caller: FrameType) -> str | None:

@@ -19,7 +19,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .. import compat, connection
+from .. import compat, connection, messages
+from ..process import forking
 from .third_party import is_framework, is_stdlib
 
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -58,6 +59,7 @@ class FileGuard:
         self.tests_began = self._started
         self._judge, self._on_backup = judge, on_backup
         self._pid = os.getpid()
+        self._looked_at: set[str] = set()
         self._inside = threading.local()
         sys.addaudithook(self._audit)
 
@@ -128,6 +130,29 @@ class FileGuard:
             )
             self._on_backup(self.backups[path])
 
+    def continue_logs(self, rewritten_by: set[str]) -> None:
+        """Put the earlier lines back into each log that set-up has emptied and keeps open."""
+        due = {
+            x: b for x, b in self.backups.items() if b.repeats_setup and b.actor not in rewritten_by
+        }
+        if not due.keys() - self._looked_at:
+            return
+        self._looked_at.update(due)
+        for fd, path, flags, _ in list(forking.open_files()):
+            if path in due and flags & os.O_WRONLY:
+                forking.flush({fd})
+                with (
+                    suppress(OSError),
+                    open(due[path].copy, "rb") as before,
+                    open(path, "rb") as after,
+                ):
+                    old, new = before.read(), after.read()
+                    header = os.path.commonprefix([old, new]).rfind(b"\n") + 1
+                    os.ftruncate(fd, 0)
+                    os.lseek(fd, 0, os.SEEK_SET)
+                    os.write(fd, old + new[header:])
+                    os.remove(self.backups.pop(path).copy)
+
     def settle(self, *, only_setup: bool = False) -> None:
         """Put back what was lost, or only what repeated set-up has lost, and say so."""
         if os.getpid() != self._pid:
@@ -142,7 +167,7 @@ class FileGuard:
             ]
             losses = [loss for path in due if (loss := _repair(self.backups.pop(path)))]
             if losses:
-                connection.ask("files_kept", losses=losses)
+                connection.ask(messages.FilesKept(losses=losses))
         finally:
             self._inside.busy = False
 

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from .. import connection, randomness
+from ..messages import CrashReport, HandedOver
 from . import checkpoints as saved
 from .checkpoints import Checkpoints, fixture_function
 from .file_guard import Actor, Backup, FileGuard
@@ -30,8 +31,8 @@ _FIXTURE_HOOKS = {"pytest_fixture_setup", "pytest_fixture_post_finalizer"}
 
 
 class Handover:
-    def __init__(self, session: int, checkpoints: Checkpoints) -> None:
-        self._session, self._checkpoints = session, checkpoints
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints = checkpoints
         self.journal = checkpoints.journal
         self.guard = FileGuard(self._judge, self._note_backup)
         self._incomplete: dict[str, tuple[str, bool]] = {}
@@ -47,6 +48,8 @@ class Handover:
         self._stood_in: set[str] = set()
         self._stage = "starting"
         self._root = ""
+        self.all_lack: str | None = None
+        """Why no plugin knows the whole run."""
         self._outputs: frozenset[str] = frozenset()
         for (kind, *fields), _ in checkpoints.journal.read(0)[:1]:
             if kind == saved.BEGAN:
@@ -65,7 +68,7 @@ class Handover:
 
     # Taking over
 
-    def take_over(self, session: pytest.Session, crash: dict[str, Any] | None) -> None:
+    def take_over(self, session: pytest.Session, crash: CrashReport | None) -> None:
         """Give the plugins their state. The reports of the earlier tests have been replayed."""
         checkpoints, journal = self._checkpoints, self.journal
         self._enter("testing", session.config)
@@ -82,7 +85,7 @@ class Handover:
                 fixtures.pop(tuple(fields), None)
             else:
                 self._read(kind, fields)
-        test = crash["test"] if crash else None
+        test = crash.test if crash else None
         item = next((each for each in session.items if each.nodeid == test), None)
         for fixture, (scope, cleans_up) in fixtures.items():
             if cleans_up or scope != "function":
@@ -97,7 +100,9 @@ class Handover:
                 self._mark(plugin.name, reason)
         for plugin in checkpoints.plugins:
             if item and plugin.name not in PROCESS_ONLY and _was_in_use(plugin, item, fixtures):
-                certain = plugin.name in WRITES_AS_IT_GOES
+                # Such a plugin may keep anything in the test's module, or write as tests end.
+                certain = not plugin.local and _is_imported(plugin, item)
+                certain |= plugin.name in WRITES_AS_IT_GOES
                 self._incomplete.setdefault(plugin.name, (_ONE_TEST, certain))
         self._note_lost_teardowns(fixtures)
 
@@ -123,7 +128,8 @@ class Handover:
         elif kind == saved.LOST_TEARDOWN:
             self._lost_teardowns[fields[0], fields[1]] = fields[2], fields[3]
         elif kind == saved.BACKUP:
-            self.guard.backups.setdefault(fields[0], Backup(*fields))
+            if fields[0] not in self.guard.backups and os.path.exists(fields[1]):
+                self.guard.backups[fields[0]] = Backup(*fields)
         elif kind == saved.STAND_IN:
             self._stood_in.add(fields[0])
 
@@ -145,6 +151,8 @@ class Handover:
             )
             if reason := doubt or restorer.restore(plugin):
                 self._incomplete[plugin.name] = reason, True
+        for variable, name in restorer.left_out.items():
+            self._mark(name, f"its variable {variable} starts afresh in each process", True)
         return restorer.used_nodes
 
     def _restore_generators(self, session: pytest.Session, states: dict[str, Any]) -> None:
@@ -173,19 +181,22 @@ class Handover:
         return None
 
     def _note_lost_teardowns(self, fixtures: dict[Any, Any]) -> None:
-        """A wider fixture is set up and torn down again, but that of a single test is not."""
         for (name, file), (scope, cleans_up) in fixtures.items():
             owner = next((p for p in self._checkpoints.plugins if file in p.files), None)
-            if cleans_up and scope == "function" and not (owner and owner.name in PROCESS_ONLY):
+            # An installed plugin's wider fixture is set up again, and then torn down in earnest.
+            matters = not owner or owner.local or scope == "function"
+            if cleans_up and matters and not (owner and owner.name in PROCESS_ONLY):
                 place = owner.name if owner else self._relative(file)
-                text = f"The teardown of the fixture {name} ({place}) did not run after a crash."
-                connection.ask("note", text=text)
+                again = "" if scope == "function" else " Later tests get a new one."
+                connection.note(
+                    f"The teardown of the fixture {name} ({place}) did not run after a crash.{again}"
+                )
 
     def stand_in(
         self,
         item: pytest.Item,
         nextitem: pytest.Item | None,
-        crash: dict[str, Any],
+        crash: CrashReport,
         reports: tuple[list[pytest.TestReport], list[pytest.TestReport]],
         log: Callable[[pytest.TestReport], None],
     ) -> bool:
@@ -261,13 +272,22 @@ class Handover:
                     f"The fixture {name} ({self._relative(file)}) was not torn down, since {test} "
                     "crashed. What it left behind may be why later tests that use it fail."
                 )
-                connection.ask("note", text=text)
+                connection.note(text)
                 if hasattr(report.longrepr, "addsection"):
                     report.longrepr.addsection("crashsite", text)
                 else:
                     report.sections.append(("crashsite", text))
 
     # Files
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self._continue_logs()
+
+    def _continue_logs(self) -> None:
+        """A plugin that logs the reports has written its file anew during the replay."""
+        plugins = self._checkpoints.plugins
+        self.guard.continue_logs({p.name for p in plugins if "pytest_runtest_logreport" in p.hooks})
 
     def _note_backup(self, backup: Backup) -> None:
         if self._stage != "starting":  # Until then, the journal is the dead process's.
@@ -305,11 +325,19 @@ class Handover:
 
     # The end
 
-    def end_tests(self) -> None:
-        self._stage = "finishing"
+    def end_tests(self, config: pytest.Config, crashes: list[CrashReport]) -> None:
+        if any(crash.phase == "collection" for crash in crashes):
+            self.all_lack = "a crash kept some tests from being collected"
+        if self.all_lack:
+            self._checkpoints.plugins = find_plugins(config)
+            for plugin in self._checkpoints.plugins:
+                if plugin.carried:
+                    self._mark(plugin.name, self.all_lack)
+        self._continue_logs()
+        self._enter("finishing", config)
         self.guard.settle(only_setup=True)
         reasons = {name: reason for name, (reason, _) in self._incomplete.items()}
-        connection.ask("handed_over", session=self._session, incomplete=reasons)
+        connection.ask(HandedOver(incomplete=reasons))
 
     def finish(self) -> None:
         """Put back the files that were lost, and name each plugin whose output is incomplete."""
@@ -330,7 +358,7 @@ class Handover:
 
     @staticmethod
     def _tell(name: str, reason: str) -> None:
-        connection.ask("note", text=f"The output of {name} may be incomplete: {reason}.")
+        connection.note(f"The output of {name} may be incomplete: {reason}.")
 
 
 def _was_in_use(plugin: Plugin, item: Any, fixtures: dict[Any, Any]) -> bool:
@@ -339,5 +367,9 @@ def _was_in_use(plugin: Plugin, item: Any, fixtures: dict[Any, Any]) -> bool:
         file in plugin.files and scope == "function" for (_, file), (scope, _) in fixtures.items()
     ):
         return True
+    return _is_imported(plugin, item)
+
+
+def _is_imported(plugin: Plugin, item: Any) -> bool:
     variables = vars(getattr(item, "module", None) or object)
     return any(plugin.is_used_through(home_of(value)) for value in list(variables.values()))

@@ -22,8 +22,8 @@ from typing import Any
 
 import pytest
 
-from .. import compat, connection, protocol
-from ..descriptors import AboveStandardStreams
+from .. import compat, connection, messages, protocol
+from ..connection import AboveStandardStreams
 from ..protocol import JOURNAL_LENGTH
 
 PLAN, START, REPORT, RICH_REPORT, WARNING, STATE, END = range(7)
@@ -35,10 +35,9 @@ _GROWTH = 1 << 20
 
 
 class Journal:
-    def __init__(self, session: int, name: str = "journal") -> None:
+    def __init__(self, name: str = "journal") -> None:
         self.writing = True
-        self._session = session
-        self._path = connection.session_file(session, name)
+        self._path = connection.session_file(name)
         self._file: Any = None
         self._map: mmap.mmap | bytearray = bytearray(START_OF_RECORDS)
         self._make_room(START_OF_RECORDS)
@@ -55,7 +54,7 @@ class Journal:
                 self._map = mmap.mmap(self._file.fileno(), 0)
         except OSError as error:
             self.writing = False
-            connection.ask("no_journal", session=self._session, reason=error.strerror)
+            connection.ask(messages.NoJournal(reason=str(error.strerror)))
 
     def add(self, *record: Any) -> None:
         if not self.writing:

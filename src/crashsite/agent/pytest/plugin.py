@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pytest
 
-from .. import connection, host, position, protocol, randomness
+from .. import compat, connection, host, messages, position, protocol, randomness
+from ..messages import Assignment, CrashReport
 from ..process import forking, pythonpath
-from . import deadly_hooks, unfinished
+from . import unfinished
 from .capture import CaptureFiles
 from .checkpoints import Checkpoints
 from .coverage import SavedCoverage
-from .failures import Failures
+from .failures import FailurePlugin
 from .reports import collection_failure, fail_with
 from .wrapping import outermost_wrapper
 
@@ -25,23 +26,22 @@ if TYPE_CHECKING:
 Wrapper = Generator[None, Any, None]
 
 
-class TestObserver(Protocol):
+class ItemObserver(Protocol):
     def began(self, item: pytest.Item) -> None: ...
 
     def ended(self, item: pytest.Item) -> None: ...
 
 
-class Watch:
-    marker: position.Marker
+class SessionPlugin:
+    marker: position.PositionWriter
 
-    def __init__(self, order: dict[str, Any]) -> None:
-        self.session: int = order["session"]
-        self.crashes: list[dict[str, Any]] = order["crashes"]
-        self.failures = Failures(self.session)
-        self.checkpoints = Checkpoints(self.session, order.get("lineage", "main"))
+    def __init__(self, order: Assignment) -> None:
+        self.crashes = order.crashes
+        self.failures = FailurePlugin()
+        self.checkpoints = Checkpoints(order.lineage)
         self.handover: Handover | None = None
         """Set in a process that carries on after a crash."""
-        self.recorder: TestObserver | None = None
+        self.recorder: ItemObserver | None = None
         self._files = CaptureFiles()
         self._collectors: list[str] = []
         self._in_child = False
@@ -63,22 +63,22 @@ class Watch:
 
     def _take_over(self) -> None:
         self._is_fork = False
-        self.marker = position.Marker(connection.own_file("position"))
-        self.coverage = SavedCoverage(self.session, self.marker)
+        self.marker = position.PositionWriter(connection.own_file("position"))
+        self.coverage = SavedCoverage(self.marker)
         os.environ[protocol.OWNER] = str(os.getpid())
 
     def begin_handover(self) -> Handover:
         from .handover import Handover
 
-        self.handover = Handover(self.session, self.checkpoints)
+        self.handover = Handover(self.checkpoints)
         return self.handover
 
-    def succeed(self, order: dict[str, Any], config: pytest.Config) -> None:
-        """In a fork of the snapshot: become a process of our own."""
-        self.crashes = order["crashes"]
+    def succeed(self, order: Assignment, config: pytest.Config) -> None:
+        """In a fork of the fork server: become a process of our own."""
+        self.crashes = order.crashes
         self._take_over()
         self.marker.enter(position.BETWEEN)
-        deadly_hooks.drop(config, self.crashes)
+        drop_crashing_hooks(config, self.crashes)
         self._files.renew()
         self.coverage.save()
         self.checkpoints.journal.writing = True
@@ -99,7 +99,7 @@ class Watch:
         host.in_pytest = False
         host.dump_to_file()
         forking.flush(set())
-        connection.ask("finished", session=self.session)
+        connection.ask(messages.Finished())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_addhooks(self, pluginmanager: Any) -> None:
@@ -128,7 +128,7 @@ class Watch:
     @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
     def pytest_make_collect_report_of_crash(self, collector: pytest.Collector) -> Any:
         for crash in self.crashes:
-            if crash["phase"] == "collection" and crash["test"] == collector.nodeid:
+            if crash.phase == "collection" and crash.test == collector.nodeid:
                 return collection_failure(crash)
         return None
 
@@ -137,13 +137,13 @@ class Watch:
         self.marker.enter(position.COLLECTION)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtestloop(self) -> Wrapper:
+    def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         self.marker.enter(position.BETWEEN)
         self.coverage.save()
         yield
         self.checkpoints.active = False
         if self.handover:
-            self.handover.end_tests()
+            self.handover.end_tests(session.config, self.crashes)
 
     @outermost_wrapper
     def pytest_runtest_protocol(
@@ -161,7 +161,7 @@ class Watch:
         if self.recorder:
             self.recorder.ended(item)
         self.marker.enter(position.BETWEEN)
-        restart = self.failures.spoiled_process(item) and nextitem is not None
+        restart = self.failures.needs_new_process(item) and nextitem is not None
         self.coverage.save(force=restart)
         if restart:
             self.failures.leave(item)
@@ -179,10 +179,10 @@ class Watch:
         """A plugin such as pytest-forked runs the test in this child. Its death is the test's."""
         self._is_fork = False
         self.marker.mark_delegated()
-        self.marker = position.Marker(connection.own_file("position"))
+        self.marker = position.PositionWriter(connection.own_file("position"))
         self.marker.enter(position.SETUP, item.nodeid)
         self._in_child = True
-        connection.ask("runs_test", session=self.session, parent=os.getppid())
+        connection.ask(messages.RunsTest(parent=os.getppid()))
 
     @outermost_wrapper
     def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
@@ -193,11 +193,9 @@ class Watch:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self.marker.take_delegated() and (
-            crash := connection.ask("child_crash", session=self.session)
-        ):
+        if self.marker.take_delegated() and (crash := connection.ask(messages.GetChildCrash())):
             fail_with(crash, report)
-            report.when = crash["phase"]
+            report.when = crash.phase  # type: ignore[assignment]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
@@ -227,3 +225,21 @@ class Watch:
         self.marker.enter(position.FINISHING)
         self.failures.report_parameters(session)
         yield
+
+
+def drop_crashing_hooks(config: pytest.Config, crashes: list[CrashReport]) -> None:
+    """A reporting hook that crashed would do so again in each successor, so leave it out."""
+    calls = {frame for crash in crashes for frame in crash.frames}
+    for name in protocol.REPORTING_HOOKS if calls else ():
+        caller = getattr(config.hook, name)
+        for hook in caller.get_hookimpls():
+            code = getattr(hook.function, "__code__", None)
+            theirs = code and not hook.function.__module__.startswith(("_pytest", "_crashsite"))
+            if (
+                code
+                and theirs
+                and (code.co_filename, code.co_name) in calls
+                and compat.remove_hook(caller, hook.plugin)
+            ):
+                text = f"{name} of {code.co_filename} crashed, and was left out from then on."
+                connection.note(text)

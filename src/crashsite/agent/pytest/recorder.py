@@ -7,23 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .. import compat, connection, protocol
+from .. import compat, connection, messages, protocol
+from ..messages import Assignment
 from ..process import forking, keeper
 from . import builtin_state, journal
-from .plugin import Watch, Wrapper
+from .plugin import SessionPlugin, Wrapper
 
 if TYPE_CHECKING:
     from .replay import Replay
 
 
-class Recorder:
-    def __init__(self, watch: Watch, order: dict[str, Any]) -> None:
-        watch.recorder = self
-        self.journal = journal.Journal(watch.session)
+class JournalPlugin:
+    def __init__(self, plugin: SessionPlugin, order: Assignment) -> None:
+        plugin.recorder = self
+        self.journal = journal.Journal()
         self.replay: Replay | None = None
         self.planned_ids: dict[pytest.Item, str] = {}
-        self._watch = watch
-        self._may_snapshot: bool = order["may_snapshot"]
+        self._plugin = plugin
+        self._may_fork = order.may_fork
         self._in_flight: dict[tuple[str, object], list[pytest.TestReport]] | None = None
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self.journal, "writing", False))
@@ -34,47 +35,45 @@ class Recorder:
         self._state = builtin_state.BuiltinState(session.config, self.journal)
         seeds = {k: v for k, v in vars(session.config.option).items() if k.endswith("_seed")}
         if seeds := {name: seed for name, seed in seeds.items() if type(seed) in (int, str)}:
-            connection.ask("options", session=self._watch.session, options=seeds)
+            connection.ask(messages.KeepOptions(options=seeds))
         if controller := session.config.pluginmanager.get_plugin("dsession"):
-            from .xdist import Workers
+            from .xdist import ControllerPlugin
 
             self._in_flight = {}
             if problem := compat.xdist_problem(controller):
                 text = f"pytest-xdist was left to deal with crashed workers itself: {problem}."
-                connection.ask("note", text=text)
+                connection.note(text)
             else:
-                session.config.pluginmanager.register(Workers(controller, self._watch.session))
+                session.config.pluginmanager.register(ControllerPlugin(controller))
             os.environ.pop(protocol.OWNER, None)
-            os.environ[protocol.CONTROLLER] = str(self._watch.session)
-            self._watch.marker.pause(True)
+            os.environ[protocol.CONTROLLER] = str(connection.session)
+            self._plugin.marker.pause(True)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
-        collected, watch = getattr(session, "items", []), self._watch
+        collected, plugin = getattr(session, "items", []), self._plugin
         if self._in_flight is None and self._will_run(session):
-            watch.checkpoints.take_baseline(session, replayed=True)
+            plugin.checkpoints.take_baseline(session, replayed=True)
             if not (self.replay and self.replay.plan):
                 self.journal.add(journal.PLAN, [item.nodeid for item in collected])
             self._state.save()
-            if self._may_snapshot and keeper.leave_snapshot(
-                self._watch.session, lambda: self._catch_up(session)
-            ):
-                order = connection.ask("join", session=self._watch.session) or os._exit(1)
-                self._watch.succeed(order, session.config)
+            if self._may_fork and keeper.leave_fork_server(lambda: self._catch_up(session)):
+                order = connection.ask(messages.Join()) or os._exit(1)
+                self._plugin.succeed(order, session.config)
                 self.journal.writing = True
             if self.replay:
-                assert watch.handover
+                assert plugin.handover
                 session.items = self.replay.resume(
-                    session, watch.crashes, self.planned_ids, watch.handover
+                    session, plugin.crashes, self.planned_ids, plugin.handover
                 )
-            watch.checkpoints.start()
+            plugin.checkpoints.start()
         yield
         session.items = collected
-        lost = self._in_flight is not None and connection.ask("lost_workers", session=watch.session)
+        lost = None if self._in_flight is None else connection.ask(messages.GetLostWorkers())
         if self.replay or lost:
-            watch.coverage.merge()
+            plugin.coverage.merge()
         if lost:
-            watch.begin_handover().follow_workers(session.config, lost["incomplete"])
+            plugin.begin_handover().follow_workers(session.config, lost.incomplete)
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtestloop")
     def pytest_runtestloop_unless_stopped(self, session: pytest.Session) -> None:
@@ -86,7 +85,7 @@ class Recorder:
 
     def _will_run(self, session: pytest.Session) -> bool:
         option = session.config.option
-        crashed = {c["test"] for c in self._watch.crashes if c["phase"] == "collection"} - {None}
+        crashed = {c.test for c in self._plugin.crashes if c.phase == "collection"} - {None}
         if session.testsfailed > len(crashed) and not option.continue_on_collection_errors:
             return False
         # pytest would stop for any failure so far, replayed ones too.
@@ -95,7 +94,7 @@ class Recorder:
         return not option.collectonly
 
     def _catch_up(self, session: pytest.Session) -> bool:
-        """In the snapshot: replay each result once, so that no successor has to."""
+        """In the fork server: replay each result once, so that no successor has to."""
         from .replay import Replay
 
         session.config.option.continue_on_collection_errors = True

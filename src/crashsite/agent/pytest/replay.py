@@ -10,6 +10,8 @@ from typing import Any
 import pytest
 
 from .. import connection
+from ..messages import CrashReport
+from ..nodeid import TestId
 from ..process.muting import muted
 from . import builtin_state, journal, unfinished
 from .handover import Handover
@@ -80,7 +82,7 @@ class Replay:
     def resume(
         self,
         session: pytest.Session,
-        crashes: list[dict[str, Any]],
+        crashes: list[CrashReport],
         ids: dict[pytest.Item, str],
         handover: Handover,
     ) -> list[pytest.Item]:
@@ -90,8 +92,8 @@ class Replay:
         """
         records = self._journal.read(self._offset)
         # A test that dies after a clean teardown report still gets one teardown: a failed one.
-        in_tests = [crash for crash in crashes if crash["phase"] in PHASES]
-        in_new_try = bool(in_tests) and in_tests[-1]["phase"] != "teardown"
+        in_tests = [crash for crash in crashes if crash.phase in PHASES]
+        in_new_try = bool(in_tests) and in_tests[-1].phase != "teardown"
         for index in () if in_new_try else reversed(range(len(records))):
             kind, *fields = records[index][0]
             if kind == journal.REPORT and fields[0]["when"] == "teardown":
@@ -103,7 +105,7 @@ class Replay:
         self._play(session, records, forked=False)
         self._after_replay()
 
-        test = in_tests[-1]["test"] if in_tests else None
+        test = in_tests[-1].test if in_tests else None
         if test and not self._open and not self._finished[test]:
             # It died in the instant before its start was journalled.
             item = next((item for item in session.items if item.nodeid == test), None)
@@ -117,7 +119,7 @@ class Replay:
             handover.take_over(session, None)
             remaining = self._remaining(session, ids)
         for crash in crashes:
-            if not crash["test"]:
+            if not crash.test:
                 session.config.hook.pytest_collectreport(report=collection_failure(crash))
         return remaining
 
@@ -136,7 +138,7 @@ class Replay:
     def _fail_open_test(
         self,
         session: pytest.Session,
-        crash: dict[str, Any],
+        crash: CrashReport,
         logged: list[pytest.TestReport],
         ids: dict[pytest.Item, str],
         handover: Handover,
@@ -178,11 +180,11 @@ class Replay:
         renamed: dict[str, deque[pytest.Item]] = defaultdict(deque)
         for item in session.items:
             if item not in matched:
-                renamed[item.nodeid.partition("[")[0]].append(item)
+                renamed[TestId(item.nodeid).function].append(item)
 
         finished, remaining, lost = self._finished.copy(), [], []
         for planned, match in zip(plan, matches):
-            if match is None and (cases := renamed[planned.partition("[")[0]]):
+            if match is None and (cases := renamed[TestId(planned).function]):
                 match = cases.popleft()
                 ids[match] = planned
             if finished[planned]:
@@ -193,7 +195,7 @@ class Replay:
                 remaining.append(match)
         if lost:
             text = f"{len(lost)} tests were not collected again and did not run, first {lost[0]}."
-            connection.ask("note", text=text)
+            connection.note(text)
         return remaining
 
 

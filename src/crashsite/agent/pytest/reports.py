@@ -8,29 +8,31 @@ from typing import Any
 import pytest
 
 from .. import compat
+from ..messages import CrashReport
+from ..nodeid import TestId
 
 PHASES = ("setup", "call", "teardown")
 
 
-def _longrepr(crash: dict[str, Any], path: str, line: int) -> Any:
-    return compat.crash_representation(crash["text"], crash["summary"], path, line)
+def _longrepr(crash: CrashReport, path: str, line: int) -> Any:
+    return compat.crash_representation(crash.text, crash.summary, path, line)
 
 
-def fail_with(crash: dict[str, Any], report: pytest.TestReport) -> None:
+def fail_with(crash: CrashReport, report: pytest.TestReport) -> None:
     """Make a report that of a crash, whatever else it said."""
     report.outcome = "failed"
     report.longrepr = _longrepr(crash, report.location[0], (report.location[1] or 0) + 1)
     vars(report).pop("wasxfail", None)
 
 
-def _sections(crash: dict[str, Any], when: str) -> list[tuple[str, str]]:
-    return [(f"Captured {name} {when}", text) for name, text in crash["output"].items() if text]
+def _sections(crash: CrashReport, when: str) -> list[tuple[str, str]]:
+    return [(f"Captured {name} {when}", text) for name, text in crash.output.items() if text]
 
 
-def collection_failure(crash: dict[str, Any]) -> pytest.CollectReport:
+def collection_failure(crash: CrashReport) -> pytest.CollectReport:
     """Also stands for a crash that belongs to no test, so that no report ends green."""
-    nodeid = crash["test"] or "crashsite"
-    longrepr = _longrepr(crash, nodeid.partition("::")[0], 1)
+    nodeid = crash.test or "crashsite"
+    longrepr = _longrepr(crash, TestId(nodeid).file, 1)
     sections = _sections(crash, "collection")
     return pytest.CollectReport(nodeid, "failed", longrepr, [], sections, crashed=True)
 
@@ -50,11 +52,11 @@ def last_try(reports: Sequence[pytest.TestReport]) -> list[pytest.TestReport]:
 
 
 def closing_reports(
-    crash: dict[str, Any], nodeid: str, location: Any, logged: Sequence[pytest.TestReport]
+    crash: CrashReport, nodeid: str, location: Any, logged: Sequence[pytest.TestReport]
 ) -> Iterator[pytest.TestReport]:
     """The reports that complete a test which died after `logged` were made."""
     outcomes = {report.when: report.outcome for report in last_try(logged)}
-    when = crash["phase"] if crash["phase"] in PHASES else "setup"
+    when = crash.phase if crash.phase in PHASES else "setup"
     if "call" in outcomes or outcomes.get("setup", "passed") != "passed":
         when = "teardown"
     elif when == "setup" and outcomes:

@@ -9,46 +9,47 @@ from typing import Any
 
 import pytest
 
-from .. import compat, connection
+from .. import compat, connection, messages
+from ..messages import Assignment
 from ..process.warm_up import WarmUp
-from . import deadly_hooks
-from .plugin import Watch, Wrapper
-from .recorder import Recorder
+from .plugin import SessionPlugin, Wrapper, drop_crashing_hooks
+from .recorder import JournalPlugin
 from .replay import Replay
 
 
-class Restart:
-    def __init__(self, watch: Watch, recorder: Recorder, order: dict[str, Any]) -> None:
-        self._watch = watch
+class RestartPlugin:
+    def __init__(self, plugin: SessionPlugin, recorder: JournalPlugin, order: Assignment) -> None:
+        self._plugin = plugin
         self._order = order
         self._config: pytest.Config | None = None
         self._console: Any = None
-        self._replay = recorder.replay = Replay(recorder.journal, self._speak)
+        self._replay = recorder.replay = Replay(recorder.journal, self._restore_console)
         self._replay.read_plan()
-        self._warm_up = WarmUp(self._wait_for_turn) if order["spare"] else None
-        self.handover = watch.begin_handover()
+        self._warm_up = WarmUp(self._wait_for_turn) if order.spare else None
+        self.handover = plugin.begin_handover()
 
     def _wait_for_turn(self) -> None:
-        turn = connection.ask("turn", timeout=None, session=self._watch.session)
-        self._watch.crashes = (turn or os._exit(1))["crashes"]
+        crashes = connection.ask(messages.AwaitTurn(), timeout=None)
+        self._plugin.crashes = os._exit(1) if crashes is None else crashes
         self.handover.guard.start()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
-        files = [file for crash in self._watch.crashes for file in crash["files"]]
-        if self._order["salvage"] and any(file.endswith("conftest.py") for file in files):
+        files = [file for crash in self._plugin.crashes for file, _ in crash.frames]
+        if self._order.skip_collection and any(file.endswith("conftest.py") for file in files):
             early_config.known_args_namespace.noconftest = True
         yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
-        vars(config.option).update(self._order["options"], log_file_mode="a")
+        vars(config.option).update(self._order.options or {}, log_file_mode="a")
         if getattr(config.option, "dist", "no") != "no" or getattr(
             config.option, "numprocesses", 0
         ):
             # pytest-xdist cannot schedule a part of what its workers collect.
             vars(config.option).update(numprocesses=0, dist="no", tx=[], distload=False)
-            connection.ask("note", text="pytest-xdist's controller died; one process ran the rest.")
+            connection.note("pytest-xdist's controller died; one process ran the rest.")
+            self.handover.all_lack = "the state of pytest-xdist's workers was lost"
         yield
 
     @pytest.hookimpl(tryfirst=True)
@@ -60,9 +61,9 @@ class Restart:
             try:
                 self._console.fileno()
             except (AttributeError, OSError):
-                self._speak()
+                self._restore_console()
 
-    def _speak(self) -> None:
+    def _restore_console(self) -> None:
         if self._config:
             compat.swap_console(self._config, self._console)
             self._config = None
@@ -70,8 +71,8 @@ class Restart:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool | None:
         if not self._replay.plan:
-            self._speak()
-        if not self._order["salvage"]:
+            self._restore_console()
+        if not self._order.skip_collection:
             return None
         # Collection itself kills each process: report what there is.
         session.items = []
@@ -81,15 +82,13 @@ class Restart:
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         if self._warm_up:
             self._warm_up.finish()
-        compat.backdate(
-            session.config, connection.ask("head_start", session=self._watch.session) or 0
-        )
-        deadly_hooks.drop(session.config, self._watch.crashes)
+        compat.backdate(session.config, connection.ask(messages.GetHeadStart()) or 0)
+        drop_crashing_hooks(session.config, self._plugin.crashes)
         yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Wrapper:
         if self._warm_up:
             self._warm_up.finish()
-        self._speak()
+        self._restore_console()
         yield

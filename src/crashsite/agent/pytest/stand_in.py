@@ -16,24 +16,26 @@ from typing import Any
 import pytest
 
 from .. import compat
+from ..messages import CrashReport
 from ..process.muting import muted
 from .reports import PHASES, fail_with, last_try
+from .third_party import home_of, is_framework
 
 
 class Crashed(AssertionError):
     """The process that ran this test has died."""
 
 
-def can_stand_in(crash: dict[str, Any]) -> bool:
+def can_stand_in(crash: CrashReport) -> bool:
     """Not if one of the hooks themselves was running, which may crash again."""
     hooks = {f"pytest_runtest_{name}" for name in (*PHASES, "makereport")}
-    return not any(name in hooks and "_pytest" not in file for file, name in crash["frames"])
+    return not any(name in hooks and "_pytest" not in file for file, name in crash.frames)
 
 
 class StandIn:
     def __init__(
         self,
-        crash: dict[str, Any],
+        crash: CrashReport,
         logged: list[pytest.TestReport],
         closing: list[pytest.TestReport],
         log: Callable[[pytest.TestReport], None],
@@ -93,11 +95,18 @@ class StandIn:
             item.ihook.pytest_runtest_makereport(item=item, call=call)
         if report is self._failure and not report.failed:
             fail_with(self._crash, report)
+        if report is self._failure:
+            # Not pytest's own implementations, of which one starts the debugger.
+            manager = item.config.pluginmanager
+            own = [each for each in manager.get_plugins() if is_framework(home_of(each))]
+            with suppress(*_OUTCOMES):
+                interact = manager.subset_hook_caller("pytest_exception_interact", own)
+                interact(node=item, call=call, report=report)
 
     def _end_as(self, report: pytest.TestReport) -> None:
         __tracebackhide__ = True
         if report is self._failure:
-            raise Crashed(self._crash["summary"])
+            raise Crashed(self._crash.summary)
         if report.failed:
             raise AssertionError(report.longreprtext)
         if report.skipped:
@@ -113,7 +122,7 @@ class StandIn:
     @pytest.hookimpl(optionalhook=True, trylast=True)
     def pytest_bdd_before_scenario(self, request: Any, feature: Any, scenario: Any) -> None:
         """Tell of the steps that had begun, and end the scenario before any of them runs."""
-        hook, error = request.config.hook, Crashed(self._crash["summary"])
+        hook, error = request.config.hook, Crashed(self._crash.summary)
         for number, step in enumerate(scenario.steps[: self._steps], 1):
             about = {"request": request, "feature": feature, "scenario": scenario, "step": step}
             about |= {"step_func": _run_scenario, "step_func_args": {}}

@@ -21,7 +21,7 @@ _KEEP_ORDER = {
 """Options under which pytest leaves the order of its arguments, and the words that undo them."""
 
 
-class Trial:
+class TrialPlugin:
     def __init__(self, session: int, by_script: bool) -> None:
         self._session, self._by_script = session, by_script
         self._planned = trial.plan["session"] == session

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from .. import connection, host, position, protocol
+from .. import connection, host, messages, position, protocol
 
 _VARIABLE = b"PYTEST_CURRENT_TEST"
 _STAGES = {"(setup)": position.SETUP, "(call)": position.CALL, "(teardown)": position.TEARDOWN}
@@ -15,12 +15,12 @@ _STAGES = {"(setup)": position.SETUP, "(call)": position.CALL, "(teardown)": pos
 def step_aside(reason: str) -> None:
     if protocol.OWNER in os.environ or host.in_pytest:
         return
-    connection.ask("give_up", reason=reason)
+    connection.ask(messages.UnknownPytest(reason=reason))
     with suppress(OSError):
-        _follow_tests(position.Marker(connection.own_file("position")))
+        _follow_tests(position.PositionWriter(connection.own_file("position")))
 
 
-def _follow_tests(marker: position.Marker) -> None:
+def _follow_tests(marker: position.PositionWriter) -> None:
     """pytest documents that it names each test and phase in an environment variable."""
     real_putenv, real_unsetenv, encode, decode = os.putenv, os.unsetenv, os.fsencode, os.fsdecode
 

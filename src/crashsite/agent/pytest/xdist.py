@@ -1,4 +1,4 @@
-"""The plugin of a pytest-xdist controller: fail the test that killed a worker, and no other."""
+"""The plugins for pytest-xdist: a dead worker costs one test, and its replacement goes on."""
 
 from __future__ import annotations
 
@@ -11,15 +11,19 @@ from typing import Any
 import pytest
 
 from .. import compat, connection
+from ..messages import Assignment, CrashReport, WorkerDied
+from ..nodeid import TestId
 from . import unfinished
 from .journal import Journal
+from .plugin import SessionPlugin, Wrapper
 from .reports import PHASES, closing_reports, collection_failure
 
 
-class Workers:
-    def __init__(self, controller: Any, session: int) -> None:
+class ControllerPlugin:
+    """Fails the test that killed a worker, and gives the rest of its queue to others."""
+
+    def __init__(self, controller: Any) -> None:
         self._controller = controller
-        self._session = session
         self._current: dict[Any, tuple[str, Any, list[pytest.TestReport]]] = {}
         self._replacing = False
         self._reported: set[str] = set()
@@ -75,45 +79,90 @@ class Workers:
         status = None
         with suppress(AttributeError, TimeoutExpired):
             status = compat.worker_process(node).wait(5) if error != "keyboard-interrupt" else None
-        answer = status is not None and connection.ask(
-            "worker_died", session=self._session, name=node.gateway.id, status=status
+        answer = (
+            None
+            if status is None
+            else connection.ask(WorkerDied(name=node.gateway.id, status=status))
         )
         if not answer:
             original(node, error)
             return
 
-        controller, crash = self._controller, answer["crash"]
+        controller, crash = self._controller, answer.crash
         self._replacing = True
-        self._settle(node, crash, answer["lineage"])
-        if answer["hopeless"] or controller.config.option.maxworkerrestart is None:
-            compat.limit_restarts(controller, allow=not answer["hopeless"])
+        self._report(node, crash, answer.lineage)
+        if answer.stop_replacing or controller.config.option.maxworkerrestart is None:
+            compat.limit_restarts(controller, allow=not answer.stop_replacing)
         # Its own report would name no cause, and pytest-rerunfailures would retry on it.
         controller.handle_crashitem = lambda nodeid, worker: None
         try:
-            original(node, crash["summary"] if crash else "restarting after a GPU fault")
+            original(node, crash.summary if crash else "restarting after a GPU fault")
         finally:
             del controller.handle_crashitem
         compat.restore_order(controller.sched)
         compat.excuse_from_coverage(controller.config, node)
 
-    def _settle(self, node: Any, crash: dict[str, Any] | None, lineage: str) -> None:
+    def _report(self, node: Any, crash: CrashReport | None, lineage: str) -> None:
         """Report the crash, and leave only tests that never began in the worker's queue."""
         controller = self._controller
         nodeid, location, logged = self._current.get(node, ("", None, []))
-        in_test = crash is not None and crash["phase"] in PHASES
-        if crash and in_test:
-            if not nodeid.startswith(crash["test"]):
-                nodeid, logged = crash["test"], []
-                location = (nodeid.partition("::")[0], None, nodeid.partition("::")[2])
+        if crash and crash.test and crash.phase in PHASES:
+            if not nodeid.startswith(crash.test):
+                nodeid, logged = crash.test, []
+                location = TestId(nodeid).file, None, TestId(nodeid).in_file
             closing = list(closing_reports(crash, nodeid, location, list(logged)))
-            saved = Journal(self._session, lineage)
+            saved = Journal(lineage)
             unfinished.complete(controller.config, saved, closing)
             saved.close()
             for report in closing:
                 controller.worker_testreport(node, report)
             controller.worker_logfinish(node, nodeid, location)
-        elif crash and not crash["test"]:
+        elif crash and not crash.test:
             controller.worker_collectreport(node, collection_failure(crash))
         self._current.pop(node, None)
 
         compat.unschedule(controller.sched, node, nodeid)
+
+
+class WorkerPlugin:
+    """Lets a replacement take over the state of the dead worker's plugins."""
+
+    def __init__(self, plugin: SessionPlugin, order: Assignment) -> None:
+        self._plugin = plugin
+        self._crash: CrashReport | None = order.inherited_crash
+        if order.resumed:
+            plugin.begin_handover()
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
+        self._plugin.checkpoints.take_baseline(session, replayed=False)
+        if handover := self._plugin.handover:
+            handover.take_over(session, self._crash)
+            self._show_crash(session)
+        self._plugin.checkpoints.start()
+        yield
+
+    def _show_crash(self, session: pytest.Session) -> None:
+        """The controller has reported the test that died. Tell the plugins here too."""
+        crash, manager = self._crash, session.config.pluginmanager
+        if not crash or crash.phase not in PHASES or not self._plugin.handover:
+            return
+        links = [plugin for plugin in manager.get_plugins() if compat.is_worker_link(plugin)]
+        hook = manager.subset_hook_caller("pytest_runtest_logreport", links)
+
+        def log(report: pytest.TestReport) -> None:
+            with suppress(Exception):
+                hook(report=report)
+
+        for item in session.items:
+            if item.nodeid == crash.test and links:
+                earlier = PHASES[: PHASES.index(crash.phase)]
+                logged = [
+                    pytest.TestReport(item.nodeid, item.location, {}, "passed", None, when)  # type: ignore[arg-type]
+                    for when in earlier
+                ]
+                closing = list(closing_reports(crash, item.nodeid, item.location, logged))
+                if not self._plugin.handover.stand_in(item, None, crash, (logged, closing), log):
+                    for report in (*logged, *closing):
+                        log(report)
+                return

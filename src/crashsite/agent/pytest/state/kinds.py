@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import enum
 import itertools
-import pathlib
 import types
 import weakref
 from functools import partial
@@ -50,6 +49,7 @@ CONTAINERS = (
     *(collections.Counter, weakref.WeakKeyDictionary, types.CellType, types.SimpleNamespace),
     itertools.count,
 )
+_VALUE_BASES = (enum.Enum, BaseException, range, slice, pytest.Mark, *ATOMS)
 _VALUE_MODULES = {
     *("datetime", "decimal", "fractions", "uuid", "re", "pathlib", "zoneinfo", "ipaddress"),
     *("time", "argparse"),
@@ -83,15 +83,7 @@ def kind_of(cls: type, plugin: Plugin) -> Kind:
         return Kind.MUTABLE
     if cls is object or issubclass(cls, _CONSTANT_BASES):
         return Kind.CONSTANT
-    if issubclass(
-        cls, (enum.Enum, pathlib.PurePath, BaseException, range, slice, *ATOMS - {type(None)})
-    ):
-        return Kind.VALUE
-    if any(str(x.__module__).partition(".")[0] in _VALUE_MODULES for x in cls.__mro__) or any(
-        x.__name__ == "generic" for x in cls.__mro__ if top == "numpy"
-    ):
-        return Kind.VALUE
-    if issubclass(cls, pytest.Mark) or compat.is_report_part(cls):
+    if is_value(cls):
         return Kind.VALUE
     if is_framework(module) or top in _CONSTANT_MODULES:
         return Kind.CONSTANT
@@ -99,6 +91,13 @@ def kind_of(cls: type, plugin: Plugin) -> Kind:
     if (plugin.defines(module) or is_record) and _is_plain(cls):
         return Kind.MUTABLE
     return Kind.OPAQUE
+
+
+def is_value(cls: type) -> bool:
+    homes = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
+    is_numpy_scalar = homes[0] == "numpy" and any(x.__name__ == "generic" for x in cls.__mro__)
+    is_listed = issubclass(cls, _VALUE_BASES) or not _VALUE_MODULES.isdisjoint(homes)
+    return is_listed or is_numpy_scalar or compat.is_report_part(cls)
 
 
 def _is_plain(cls: type) -> bool:

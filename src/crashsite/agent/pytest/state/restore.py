@@ -14,6 +14,7 @@ import pytest
 
 from ..third_party import Plugin
 from . import kinds, views
+from .memos import memos
 from .tracker import Change, Tracker, extras_key, node_key
 
 _REMOVED = object()
@@ -66,6 +67,8 @@ class Restorer:
         )
         self._nodes = {node_key(node): node for node in (session, *nodes.values())}
         self.used_nodes: list[Any] = []
+        self.left_out: dict[str, str] = {}
+        """The plugin of each variable that was not restored, since it only notes what was done."""
         roots = {key.partition(")> ")[0] for key in self._contents if isinstance(key, str)}
         for plugin in tracker.plugins:
             for host in (session.config, pytest):
@@ -81,10 +84,16 @@ class Restorer:
     def restore(self, plugin: Plugin) -> str | None:
         """Give a plugin all of its state, or else none. Returns the reason for none."""
         steps: list[Callable[[], None]] = []
-        made = self._made.copy()
+        made, left_out = self._made.copy(), self._memos(plugin)
         try:
             for key, contents in self._contents.items():
                 if contents.plugin == plugin.name and isinstance(key, str):
+                    names = left_out & {*key.split("/")[1:], *contents.pairs}
+                    self.left_out.update(dict.fromkeys(names, plugin.name))
+                    if names & set(key.split("/")):
+                        continue
+                    for name in names:
+                        del contents.pairs[name]
                     steps += self._steps(self._object(key), contents)
             for step in steps:
                 step()
@@ -92,6 +101,12 @@ class Restorer:
             self._made = made
             return str(error) if isinstance(error, _NotCarried) else f"copying it raised {error!r}"
         return None
+
+    def _memos(self, plugin: Plugin) -> set[str]:
+        """Of an installed package, read only the modules whose own variables have changed."""
+        roots = {key.partition("/")[0] for key in self._contents if isinstance(key, str)}
+        modules = plugin.modules.items()
+        return memos(x for name, x in modules if plugin.local or f"{plugin.name}:{name}" in roots)
 
     def _steps(self, target: Any, contents: _Contents) -> list[Callable[[], None]]:
         view = views.view_of(target)

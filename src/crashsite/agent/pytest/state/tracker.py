@@ -27,7 +27,7 @@ from typing import Any
 import pytest
 
 from ... import compat
-from ..third_party import Plugin, home_of, names_in
+from ..third_party import Plugin, home_of, is_framework, is_stdlib, names_in
 from . import kinds, views
 from .kinds import ATOMS, Kind
 
@@ -128,6 +128,8 @@ class Tracker:
                 self.doubts.setdefault(plugin.name, what)
             if issubclass(cls, (io.TextIOWrapper, io.BufferedWriter)):
                 self._files.append(weakref.ref(value))
+            elif plugin.local and hasattr(cls, "__next__"):
+                self.skipped.setdefault(plugin.name, path.rpartition("/")[2])
         elif kind is Kind.CONSTANT and not issubclass(cls, (*_HOSTS, ModuleType)):
             self._add_constant(path, value)
             if cls is pytest.StashKey:
@@ -340,7 +342,7 @@ class Tracker:
         if kind is Kind.MUTABLE:
             return self._watch_new(value, cls, plugin, depth)
         if kind is Kind.VALUE:
-            return kinds.PICKLED, pickle.dumps(value)
+            return kinds.PICKLED, _pickled(value)
         if cls is MethodType or (cls is BuiltinFunctionType and not _is_global(value)):
             return kinds.ATTRIBUTE, encode(value.__self__), value.__name__
         if cls is ModuleType:
@@ -389,6 +391,28 @@ def _keep(value: Any) -> Any:
     """Keep what holds no resource and is often replaced, since its address may be used again."""
     cls = type(value)
     return value if cls in ATOMS or (cls is tuple and ATOMS.issuperset(map(type, value))) else None
+
+
+class _ValuePickler(pickle.Pickler):
+    """Refuses the objects inside a value whose pickling would run other people's code."""
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        home = str(cls.__module__)
+        if not (
+            isinstance(value, type)
+            or is_stdlib(home)
+            or is_framework(home)
+            or kinds.is_value(cls)
+            or cls.__name__.endswith("DType")
+        ):
+            raise pickle.PicklingError(cls.__name__)
+        return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    _ValuePickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def _is_special(key: Any) -> bool:

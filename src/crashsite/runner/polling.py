@@ -1,11 +1,11 @@
-"""What no event tells us: that a process hangs, or that one which is not watched has died."""
+"""Look for what no event tells us: a process that hangs, or an untraced one that has died."""
 
 from time import monotonic
 
 from crashsite.agent import position
 from crashsite.capture import is_running
-from crashsite.runner._processes import Process
-from crashsite.runner._run import Run
+from crashsite.runner.deaths import CrashPolicy
+from crashsite.runner.processes import Process, ProcessTable
 
 _OUTSIDE_TESTS = 10.0
 """The least time for an import or an exit: a limit that suits tests may be too short there."""
@@ -14,43 +14,43 @@ _LONGEST_STEP = 0.25
 """The most that one check adds to a test's time. After a longer gap, we were suspended too."""
 
 
-class Patrol:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+class Poller:
+    def __init__(self, table: ProcessTable, policy: CrashPolicy, timeout: float | None) -> None:
+        self._table, self._policy, self._timeout = table, policy, timeout
         self._spent: dict[Process, tuple[int, float]] = {}
         """For each process, the serial number of its position and the seconds it has run there."""
         self._last_check = monotonic()
 
     def check(self) -> None:
         self.find_dead()
-        if limit := self._run.options.timeout:
-            self._find_hung(limit)
+        if self._timeout:
+            self._find_hung(self._timeout)
 
     def find_dead(self) -> None:
         """Of such a process there is only faulthandler's dump, unless its keeper reports."""
-        run = self._run
-        for process in list(run.processes.values()):
-            if run.watcher.watches(process.pid) or process.is_root:
+        table = self._table
+        for process in list(table.values()):
+            if table.watcher.watches(process.pid) or process.is_root:
                 continue
             if is_running(process.pid):
-                run.locate(process)
+                table.locate(process)
             elif not process.session or self._is_unreported(process):
-                run.ended(process.pid, -(run.workspace.dumped_signal(process.pid) or 0))
+                self._policy.ended(process.pid, -(table.workspace.dumped_signal(process.pid) or 0))
 
     def _is_unreported(self, process: Process) -> bool:
         session = process.session
         assert session
         if process.worker:
-            return session.finished or session.doomed
-        return process is session.in_place or session.doomed
+            return session.finished or session.closing
+        return process is session.in_place or session.closing
 
     def _find_hung(self, timeout: float) -> None:
         now, spent = monotonic(), {}
         step, self._last_check = min(now - self._last_check, _LONGEST_STEP), now
-        for process in list(self._run.processes.values()):
-            if process.excused or process.expired or not (process.interpreter or process.session):
+        for process in list(self._table.values()):
+            if process.may_exit or process.timeout or not (process.interpreter or process.session):
                 continue
-            place = self._run.workspace.position(process.pid)
+            place = self._table.workspace.position(process.pid)
             limit = _limit(process, place, timeout)
             if limit is None:
                 continue
@@ -66,18 +66,18 @@ class Patrol:
     def _is_suspended(self, process: Process) -> bool:
         """Whether it is stopped or, as pytest-xdist's controller, waits for a worker that is."""
         workers = process.session.workers.values() if process.session and not process.worker else ()
-        return any(self._run.watcher.is_stopped(each.pid) for each in (process, *workers))
+        return any(self._table.watcher.is_stopped(each.pid) for each in (process, *workers))
 
     def _expire(self, process: Process, limit: float) -> None:
-        run = self._run
-        process.expired = limit
-        run.watcher.expire(process.pid)
+        table = self._table
+        process.timeout = limit
+        table.watcher.expire(process.pid)
 
         def insist() -> None:
-            if not process.settled and process.evidence is None:
-                run.watcher.kill(process.pid)
+            if not process.judged and process.evidence is None:
+                table.watcher.kill(process.pid)
 
-        run.loop.later(_DUMP_SECONDS, insist)
+        table.loop.later(_DUMP_SECONDS, insist)
 
 
 def _limit(process: Process, place: position.Position | None, timeout: float) -> float | None:

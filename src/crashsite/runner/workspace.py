@@ -100,9 +100,9 @@ class Workspace:
             return int.from_bytes(file.read(protocol.JOURNAL_LENGTH.size), "little")
         return 0
 
-    def clear(self, pid: int) -> None:
-        """Process ids are used again."""
-        for what in ("position", "dump", "fd1", "fd2", "capfd1", "capfd2", "sink"):
+    def remove_files_of(self, pid: int) -> None:
+        """Remove a dead process's files, which a later one with its id would take for its own."""
+        for what in ("position", "dump", "fd1", "fd2", "capfd1", "capfd2", "sink", "clock"):
             with suppress(OSError):
                 os.unlink(protocol.process_file(self.path, pid, what))
 

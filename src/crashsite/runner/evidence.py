@@ -8,9 +8,9 @@ from crashsite.agent import position
 from crashsite.diagnose import is_exiting
 from crashsite.logs import last_dump, last_words
 from crashsite.model import Evidence, ThreadStack
-from crashsite.runner._console import Console
-from crashsite.runner._processes import Process
-from crashsite.runner._workspace import Workspace
+from crashsite.runner.console import Console
+from crashsite.runner.processes import Process
+from crashsite.runner.workspace import Workspace
 
 _SILENT = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGKILL", "SIGTERM")
 """Nothing announces these, so any message before one is about something else."""
@@ -41,8 +41,8 @@ def complete(
     stderr = re.sub(r"(?m)^qemu: uncaught target signal .*\n", "", stderr)
     lines = re.split(r"(?m)^Fatal Python error: ", stderr)[0].strip().splitlines()
     evidence.output = "\n".join(lines[-_OUTPUT_LINES:]) or None
-    if process.expired or _blame_the_hang(evidence):
-        evidence.stated_kind, evidence.timeout = "timeout", process.expired or None
+    if process.timeout or _blame_the_hang(evidence):
+        evidence.stated_kind, evidence.timeout = "timeout", process.timeout or None
         evidence.signal = evidence.signal_code = evidence.exit_code = None
     elif final not in _SILENT and status != _ACCESS_VIOLATION:
         # Where the exception was read from memory, no handler has had its say.

@@ -8,7 +8,7 @@ from crashsite.agent.trial import SECRETS, read_plan
 from crashsite.capture import is_running
 
 
-class Trial:
+class TrialPlan:
     def __init__(self, folder: str) -> None:
         self._folder, self._plan = folder, read_plan(folder)
         self.environ: dict[str, str] = self._plan["environ"]

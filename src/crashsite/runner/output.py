@@ -6,9 +6,12 @@ This needs no lock, and so works on any file system.
 """
 
 import os
+import shutil
 import socket
+import tempfile
 import time
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from crashsite.capture import is_running
@@ -19,6 +22,31 @@ _NOTHING_YET = b'{"schema":1,"crashes":[],"exit_status":null}'
 _UNFINISHED = b'"exit_status":null'
 _LONGEST_RUN = 24 * 3600
 """Seconds after its last write at which an unfinished run of another machine counts as dead."""
+
+
+_WHAT = {
+    "undeleted": "{actor} deleted {files} without knowing the whole run; crashsite put {it} back.",
+    "restored": (
+        "{actor} replaced {files} by less without knowing the whole run; crashsite put {it} "
+        "back. What it wrote instead is in {folder}."
+    ),
+    "replaced": "{actor} wrote over {files} after the crash. What was there before is in {folder}.",
+}
+
+
+class Notes(list[str]):
+    """What the user must know besides the crashes, each once."""
+
+    def add(self, text: str) -> None:
+        if text not in self:
+            self.append(text)
+
+    def add_own_fault(self, error: Exception) -> None:
+        import traceback
+
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename.rpartition('crashsite')[2][1:]}:{frame.lineno}"
+        self.add(f"A fault in crashsite itself may have cost detail: {error!r} at {place}.")
 
 
 class Output:
@@ -47,6 +75,27 @@ class Output:
         finally:
             if os.path.exists(partial):
                 os.unlink(partial)
+
+    def keep_files(self, losses: Iterable[tuple[str, str, str, str | None]]) -> Iterator[str]:
+        """Move the versions that are not in place to the output folder, and yield the notes.
+
+        Each loss is the plugin, the file, what was done about it, and that other version.
+        """
+        folder, grouped = "", dict[tuple[str, str], list[str]]()
+        for actor, path, what, other in losses:
+            grouped.setdefault((actor, what), []).append(_shown(path))
+            if other:
+                folder = folder or tempfile.mkdtemp(prefix="files-", dir=self.folder)
+                inside = os.path.splitdrive(_shown(path))[1].lstrip("/\\")
+                os.makedirs(os.path.dirname(os.path.join(folder, inside)), exist_ok=True)
+                shutil.copy2(other, os.path.join(folder, inside), follow_symlinks=False)
+        for (actor, what), (first, *more) in grouped.items():
+            files = f"{first} and {len(more)} more" if more else first
+            fields = {"files": files, "it": "them" if more else "it", "folder": _shown(folder)}
+            text = _WHAT[what].format(actor=actor, **fields)
+            yield (
+                text.replace("the fixture", "The fixture", 1) if actor.startswith("the ") else text
+            )
 
     def is_shared(self) -> bool:
         """Whether another run has used the folder since this one began."""
@@ -80,3 +129,7 @@ class Output:
         if host == self._host:
             return pid != os.getpid() and is_running(pid)
         return time.time() - os.path.getmtime(path) < _LONGEST_RUN
+
+
+def _shown(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 from crashsite.capture import kill_family
-from crashsite.runner._workspace import Workspace
+from crashsite.runner.workspace import Workspace
 
 _ONE_EVENT = 0.5
 

@@ -8,8 +8,6 @@ from crashsite.agent.variables import LOG
 
 class Variables:
     def __init__(self, workspace: str) -> None:
-        self.main = 0
-        """The process whose variables stand for a run in which nothing crashed."""
         self._workspace = workspace
         self._offsets: dict[str, int] = {}
         self._current: dict[int, dict[str, str]] = {}

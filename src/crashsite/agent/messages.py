@@ -1,0 +1,265 @@
+"""The messages between the agent and the supervisor.
+
+`Request[T]` is one that the supervisor answers with a `T`. The agent gets None where there is no
+answer, and its run never depends on one. These are not dataclasses, since each Python of the
+command imports them as it starts.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Generic, Literal, TypeVar, dataclass_transform
+
+    Answer = TypeVar("Answer")
+    Phase = Literal["collection", "setup", "call", "teardown", "exit"]
+
+    @dataclass_transform(kw_only_default=True)
+    class Message: ...
+
+    class Request(Message, Generic[Answer]): ...
+
+else:
+
+    class Message:
+        def __init__(self, **fields):
+            self.__dict__ = fields
+
+        def __class_getitem__(cls, answer):
+            return cls
+
+    Request = Message
+
+GPU_IN_USE = "a GPU is open"
+"""The obstacle to a fork that rules out spare processes too."""
+_CLASS = "\0class"
+
+
+def encode(value: Any) -> Any:
+    """A message, or a list of them, as built-in values."""
+    if isinstance(value, Message):
+        return {_CLASS: type(value).__name__, **{k: encode(v) for k, v in vars(value).items()}}
+    return list(map(encode, value)) if type(value) is list else value
+
+
+def decode(value: Any) -> Any:
+    if type(value) is dict and _CLASS in value:
+        return globals()[value.pop(_CLASS)](**{k: decode(v) for k, v in value.items()})
+    return list(map(decode, value)) if type(value) is list else value
+
+
+class CrashReport(Message):
+    """A crash, with what the agent needs to fail a test for it."""
+
+    test: str | None
+    phase: Phase | None
+    text: str
+    summary: str
+    output: dict[str, str]
+    """What pytest had captured, by the stream's name."""
+    frames: list[tuple[str, str]]
+    """The file and function of each Python frame."""
+    stop: str | None = None
+    """Why no further test should run."""
+
+
+# From any Python
+
+
+class Hello(Request[None]):
+    parent: int | None
+    owner: int | None
+    interpreter: dict[str, Any] | None = None
+    argv: tuple[str, ...] = ()
+
+
+class Note(Request[None]):
+    text: str
+
+
+class UnknownPytest(Request[None]):
+    reason: str
+
+
+class FilesKept(Request[None]):
+    losses: list[tuple[str, str, str, str | None]]
+    """A plugin, a file, what was done about it, and the version that is not in its place."""
+
+
+class Launch(Message):
+    """How pytest was called, for a successor that must start it afresh."""
+
+    script: str | None
+    """The place in the user's own program that called pytest."""
+    args: list[str]
+    plugins: list[str]
+    argv: list[str]
+    path: list[str]
+
+
+class BeginSession(Request[int]):
+    """The answer is the session's number, unless this is a pytest inside a test."""
+
+    interpreter: dict[str, Any]
+    launch: Launch | None
+    fork_obstacle: str | None
+    in_place: bool = False
+    """Whether the sender must run the tests itself, since it cannot be copied."""
+
+
+# Between the supervisor and a process that starts others: a keeper or a fork server
+
+
+class Serve(Message):
+    is_fork_server: bool
+
+
+class Start(Message): ...
+
+
+class Exit(Message):
+    status: int
+
+
+class Started(Message):
+    child: int
+
+
+class Ended(Message):
+    child: int
+    status: int
+
+
+class Signalled(Message):
+    number: int
+    to_group: bool
+
+
+class HelperStarted(Request[None]):
+    """A fork server, or a keeper that stands by a script, is running."""
+
+    child: int
+    is_fork_server: bool
+
+
+class CannotFork(Request[None]):
+    obstacle: str
+
+
+# From a process that runs tests
+
+
+class Assignment(Message):
+    """What a process is to do in its session."""
+
+    crashes: list[CrashReport]
+    resumed: bool
+    """Whether it takes over from a process that died."""
+    lineage: str = "main"
+    """Shared by a pytest-xdist worker and its replacements."""
+    inherited_crash: CrashReport | None = None
+    """That of the worker which it replaces."""
+    may_fork: bool = False
+    spare: bool = False
+    """It may prepare, but must wait for its turn."""
+    skip_collection: bool = False
+    """Collection has killed each process, so only report what there is."""
+    options: dict[str, Any] | None = None
+
+
+class Join(Request[Assignment]): ...
+
+
+class JoinAsWorker(Request[Assignment]):
+    name: str
+
+
+class AwaitTurn(Request["list[CrashReport]"]): ...
+
+
+class GetLaunch(Request[Launch]): ...
+
+
+class GetHeadStart(Request[float]):
+    """The answer is the seconds by which the session began before the sender joined it."""
+
+
+class KeepOptions(Request[None]):
+    options: dict[str, Any]
+
+
+class NoJournal(Request[None]):
+    reason: str
+
+
+class HandedOver(Request[None]):
+    incomplete: dict[str, str]
+    """By a plugin's name, why it knows only a part of the run."""
+
+
+class Leaving(Request[bool]):
+    """The sender is about to exit, so that a fresh process runs the next test."""
+
+
+class Finished(Request[None]): ...
+
+
+class RunsTest(Request[None]):
+    """A plugin has forked the sender to run one test."""
+
+    parent: int
+
+
+class GetChildCrash(Request[CrashReport]): ...
+
+
+# From a pytest-xdist controller
+
+
+class WorkerDeath(Message):
+    crash: CrashReport | None
+    lineage: str
+    stop_replacing: bool
+
+
+class WorkerDied(Request[WorkerDeath]):
+    name: str
+    status: int
+
+
+class LostWorkers(Message):
+    incomplete: dict[str, str] | None
+    """As in `HandedOver`. None if a dead worker was not replaced."""
+
+
+class GetLostWorkers(Request[LostWorkers]): ...
+
+
+# About failures that the process survived
+
+
+class GetStickyErrors(Request[str]): ...
+
+
+class GpuFault(Request[CrashReport]):
+    test: str
+    phase: Any
+    message: str
+    stack: list[tuple[str, int, str]]
+    first: bool
+    """Whether no test has passed in this process."""
+
+
+class HiddenException(Request[CrashReport]):
+    test: str
+    phase: Any
+    failure: str
+    output: str
+
+
+class GetCrashedFunctions(Request["list[str]"]): ...
+
+
+class Cases(Request[None]):
+    parameters: dict[str, dict[str, str]]
+    ran: list[str]

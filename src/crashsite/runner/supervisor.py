@@ -1,0 +1,209 @@
+"""A run from its start to its exit status: make the parts, and pass on signals."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from functools import cached_property, partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from crashsite.agent.connection import fill_standard_streams
+from crashsite.capture import Loop, open_watcher
+from crashsite.errors import UserError
+from crashsite.runner.deaths import CrashPolicy
+from crashsite.runner.options import Options
+from crashsite.runner.output import Notes, Output
+from crashsite.runner.polling import Poller
+from crashsite.runner.processes import INTERRUPTS, Process, ProcessTable, signals
+from crashsite.runner.requests import RequestHandler
+from crashsite.runner.server import listen
+from crashsite.runner.succession import Successions
+from crashsite.runner.variables import Variables
+from crashsite.runner.watchdog import Watchdog
+from crashsite.runner.workspace import Workspace
+
+if TYPE_CHECKING:
+    from crashsite.runner.failures import SurvivedFailures
+    from crashsite.runner.findings import CrashRecorder
+
+_RELAYED = INTERRUPTS | signals("SIGUSR1", "SIGUSR2")
+_GRACE = 10
+"""Seconds for interrupted tests to write their reports, once the command itself has gone."""
+
+
+def supervise(options: Options) -> int:
+    """Run the command. Returns its status, which is negative if a signal is to end us too.
+
+    It takes over this process's signals and children, so call it in a process of its own.
+    """
+    if options.dump and os.name != "nt":
+        raise UserError("--dump is for Windows. Here, `ulimit -c unlimited` leaves a core file.")
+    fill_standard_streams()
+    output = Output(options.out)
+    try:
+        workspace = Workspace(shareable=not options.cpu)
+    except OSError as error:
+        raise UserError(f"cannot make a temporary folder: {error}") from None
+    watchdog = Watchdog(workspace)
+    try:
+        return _Supervisor(options, output, workspace, watchdog).supervise()
+    finally:
+        watchdog.dismiss()
+        workspace.remove()
+        output.close()
+
+
+class _Supervisor:
+    def __init__(
+        self, options: Options, output: Output, workspace: Workspace, watchdog: Watchdog
+    ) -> None:
+        self._options, self._output, self._watchdog = options, output, watchdog
+        self._trial = self._emulation = None
+        if options.trial:
+            from crashsite.runner.trial import TrialPlan
+
+            self._trial = TrialPlan(options.trial)
+        if options.cpu:
+            from crashsite.runner.emulation import emulate
+
+            self._emulation = emulate(options.cpu)
+        self._notes, self._successions = Notes(), Successions()
+        self._loop = Loop(self._notes.add_own_fault)
+        self._table = table = ProcessTable(self._loop, workspace)
+        self._variables = Variables(workspace.path)
+        self._policy = CrashPolicy(
+            table,
+            self._successions,
+            self._variables,
+            lambda: self._recorder,
+            self._finish_importing,
+        )
+        dumps = output.folder if options.dump else None
+        qemu = self._emulation.command if self._emulation else []
+        table.watcher = open_watcher(
+            self._loop, self._policy, trace=options.trace, dumps=dumps, qemu=qemu
+        )
+        self._importer = threading.Thread(target=self._import_diagnosis, daemon=True)
+
+    def _import_diagnosis(self) -> None:
+        """These imports would delay the start, or else the first diagnosis."""
+        self._loop.call(lambda: __import__("crashsite.runner.findings"))
+        self._loop.call(self._table.watcher.warm_up)
+
+    @cached_property
+    def _recorder(self) -> CrashRecorder:
+        from crashsite.runner.findings import CrashRecorder
+
+        parts = self._table, self._variables, self._output, self._notes
+        return CrashRecorder(self._options, *parts, self._trial, self._emulation)
+
+    @cached_property
+    def _failures(self) -> SurvivedFailures:
+        from crashsite.runner.failures import SurvivedFailures
+
+        return SurvivedFailures(self._recorder, self._notes)
+
+    def _finish_importing(self) -> None:
+        if self._importer.is_alive():
+            self._importer.join()
+
+    def supervise(self) -> int:
+        loop, table, policy = self._loop, self._table, self._policy
+        root, poller = self._start(), Poller(table, policy, self._options.timeout)
+        loop.later(0.15, self._importer.start)
+        loop.later(1, lambda: self._recorder.prepare())
+        loop.every(0.05, poller.check)
+        loop.run_until(self._is_over)
+        assert policy.status is not None
+        interrupted = bool(table.interrupts) and (policy.status != 0 or table.interrupted())
+        if interrupted:
+            self._wind_down()
+        loop.call(poller.find_dead)
+        for succession in self._successions.open():
+            succession.kill_helpers()
+        loop.call(partial(table.watcher.close, kill=interrupted))
+        table.console.close()
+
+        status = policy.status if policy.status >= 0 else 128 - policy.status
+        if policy.crashed and not status:
+            status = 1
+            self._notes.add(
+                "The command gave status 0 in spite of the crash, so crashsite gives 1."
+            )
+        try:
+            self._recorder.close(status)
+        except Exception as error:
+            with suppress(OSError):
+                os.write(2, f"crashsite: the findings could not be written: {error!r}\n".encode())
+        return policy.status if -policy.status in INTERRUPTS and not root.crash else status
+
+    def _start(self) -> Process:
+        table, watcher, workspace = self._table, self._table.watcher, self._table.workspace
+        parts = table, self._successions, self._policy, self._output, self._notes
+        handler = RequestHandler(*parts, lambda: self._failures, self._relay)
+        settings = listen(self._loop, workspace.socket, handler.handle)
+        threads = 2 if self._emulation else 1  # QEMU has one of its own.
+        settings |= {"fork": watcher.can_fork, "descriptors": _inherited(), "threads": threads}
+        workspace.install_agent({**settings, "trial": self._options.trial})
+        for number in _RELAYED:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._loop.on_signal(number, partial(self._signalled, number))
+        command, environ = self._options.command, workspace.environment()
+        if self._trial:
+            environ |= self._trial.environ
+            self._loop.every(0.5, self._trial.leave_if_orphaned)
+        try:
+            self._root = root = table[watcher.start(command, environ, table.console.streams)]
+        except OSError as error:
+            reason = "no such command" if isinstance(error, FileNotFoundError) else error.strerror
+            raise UserError(f"cannot run {command[0]!r}: {reason}") from None
+        root.is_root = True
+        if self._emulation and not watcher.traced:
+            watcher.kill(root.pid)
+            raise UserError(f"--cpu needs ptrace ({watcher.refusal or 'it is switched off'}).")
+        if watcher.traced and not self._emulation:
+            workspace.mark_traced()
+        table.console.start()
+        return root
+
+    def _is_over(self) -> bool:
+        due = self._policy.pending or any(each.is_due() for each in self._successions.open())
+        return self._policy.status is not None and not due
+
+    def _signalled(self, number: int) -> None:
+        sessions = [each.session for each in self._successions.open()]
+        successors = [s.active for s in sessions if s.in_place and s.resumed]
+        for target in successors or [self._root if self._policy.status is None else None]:
+            self._relay(number, target)
+
+    def _relay(self, number: int, target: Process | None) -> None:
+        if number in INTERRUPTS:
+            self._table.interrupts[number] = monotonic()
+        if not self._watchdog.saw(number) and target:
+            self._table.watcher.signal(target.pid, number)
+
+    def _wind_down(self) -> None:
+        """Pass the interrupt on to the tests, since a shell dies of a signal without doing so."""
+        interrupts = self._table.interrupts
+        number = max(interrupts, key=interrupts.__getitem__)
+        for succession in self._successions.open():
+            session = succession.session
+            session.closing = True
+            if session.active and not self._watchdog.saw_last:
+                self._table.watcher.signal(session.active.pid, number)
+        deadline = monotonic() + _GRACE
+        self._loop.run_until(lambda: not self._successions.open() or monotonic() > deadline)
+
+
+def _inherited() -> list[int]:
+    """The descriptors that the command gets from our caller, such as make's job server."""
+    found = []
+    with suppress(OSError):
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                if os.get_inheritable(fd):
+                    found.append(fd)
+    return found
