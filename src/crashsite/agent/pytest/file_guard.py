@@ -147,10 +147,9 @@ class FileGuard:
                     open(path, "rb") as after,
                 ):
                     old, new = before.read(), after.read()
-                    header = os.path.commonprefix([old, new]).rfind(b"\n") + 1
                     os.ftruncate(fd, 0)
                     os.lseek(fd, 0, os.SEEK_SET)
-                    os.write(fd, old + new[header:])
+                    os.write(fd, old + b"".join(x for x in new.splitlines(True) if x not in old))
                     os.remove(self.backups.pop(path).copy)
 
     def settle(self, *, only_setup: bool = False) -> None:

@@ -189,7 +189,8 @@ class Handover:
                 place = owner.name if owner else self._relative(file)
                 again = "" if scope == "function" else " Later tests get a new one."
                 connection.note(
-                    f"The teardown of the fixture {name} ({place}) did not run after a crash.{again}"
+                    f"The teardown of the fixture {name} ({place}) did not run after a "
+                    f"crash.{again}"
                 )
 
     def stand_in(
