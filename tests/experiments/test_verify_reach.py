@@ -222,3 +222,21 @@ def test_every_crash_of_the_command_must_be_reached(project):
     for how in "ab":
         project.env["HOW"] = how
         assert f"of test_{how} in" in verify(project, *project.tests, status=2)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("test_a.py", "lib.work([1])", "pass"),
+        ("test_a.py", "[1]", "[]"),
+        ("lib.py", "def work(data):", "def work(data):\n    yield"),
+        ("conftest.py", "import os", "import lib; lib.work = len\nimport os"),
+    ],
+    ids=["call removed", "other input", "never iterated", "mocked"],
+)
+def test_code_that_still_has_the_bug_and_is_only_avoided(project, file, old, new):
+    project.write("lib.py", f"import faults\ndef work(data):\n    for _ in data:\n        {CRASH}")
+    project.write("test_a.py", "import lib\ndef test_a():\n    lib.work([1])")
+    crash(project, *project.tests)
+    edit(project, file, old, new)
+    verify(project, *project.tests, status=2)

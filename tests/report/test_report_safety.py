@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from ci_logs import call
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 from report_history import REGRESSION, commit, crash, reading
@@ -114,6 +114,7 @@ def is_inert(markdown):
 
 @QUICK
 @given(TEXT)
+@example("`~~~``")
 def test_markdown(text):
     found, place = hostile(text), Environment(cpu=text, packages={text: text}, build={text: text})
     found.advice += [text]
@@ -183,6 +184,8 @@ def test_no_name_becomes_an_option_or_is_expanded():
         ("ghp_" + "a" * 36, "<redacted>"),
         ("https://b@x.org:it's@host", "https://<redacted>@host"),
         ("password = 'a b c d'", "password = '<redacted>'"),
+        ("X-Api-Key: Zq92jd83", "X-Api-Key: <redacted>"),
+        ("Cookie: sid=Zq92jd83; a=b", "Cookie: <redacted>"),
         ("DB_PASSWORD=hunter2 x", "DB_PASSWORD=<redacted> x"),
         ("f(api_key='hunter2')", "f(api_key='<redacted>')"),
         ('{"password": "hunter2"}', '{"password": "<redacted>"}'),

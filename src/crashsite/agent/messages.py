@@ -77,8 +77,10 @@ class Note(Request[None]):
     text: str
 
 
-class UnknownPytest(Request[None]):
-    reason: str
+class CannotResume(Request[None]):
+    """A crash will end this session, for the reason that the note gives."""
+
+    note: str
 
 
 class FilesKept(Request[None]):
@@ -165,6 +167,8 @@ class Assignment(Message):
     skip_collection: bool = False
     """Collection has killed each process, so only report what there is."""
     options: dict[str, Any] | None = None
+    head_start: float = 0
+    """The seconds for which the session has run."""
 
 
 class Join(Request[Assignment]): ...
@@ -180,16 +184,8 @@ class AwaitTurn(Request["list[CrashReport]"]): ...
 class GetLaunch(Request[Launch]): ...
 
 
-class GetHeadStart(Request[float]):
-    """The answer is the seconds by which the session began before the sender joined it."""
-
-
 class KeepOptions(Request[None]):
     options: dict[str, Any]
-
-
-class NoJournal(Request[None]):
-    reason: str
 
 
 class HandedOver(Request[None]):

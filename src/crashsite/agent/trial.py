@@ -10,18 +10,18 @@ import os
 import re
 import site
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.machinery import PathFinder
 
 from . import protocol
+from .nodeid import TestId
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Collection, Iterator
     from importlib.machinery import ModuleSpec
+    from types import FrameType
     from typing import Any
-
-    from .tracing import LineTracer
 
 PLAN, SEEN, SECRETS = "plan", ".seen", "secrets"
 SESSION, FILE, COLLECTED, DESELECTED, START, RESULT, TRACING, LINE, RAISED, WROTE = range(10)
@@ -57,18 +57,15 @@ def start(folder: str) -> None:
     sys.path.sort(key=before.__contains__)
     sys.path[:0] = plan["paths"]
     if plan["checkout"]:
-        moved = _Moved(*plan["checkout"])
+        moved = _TreeFinder(*plan["checkout"])
         sys.path[:] = map(moved.place, sys.path)
         sys.meta_path.insert(0, moved)
-    if plan["follow_writes"] or plan["trace"]:
-        from . import tracing
-
-        if plan["follow_writes"]:
-            tracing.follow_writes()
-        if plan["trace"]:
-            _tracer = tracing.LineTracer(plan["trace"])
-            if not plan["trace_in"]:
-                _tracer.start()
+    if plan["follow_writes"]:
+        follow_writes()
+    if plan["trace"]:
+        _tracer = LineTracer(plan["trace"])
+        if not plan["trace_in"]:
+            _tracer.start()
 
 
 def tell(session: int | None, *record: Any) -> None:
@@ -103,7 +100,7 @@ def steady(test: str) -> str:
 def among(node: str, tests: Collection[str]) -> bool:
     """Whether a node is one of these tests. A log may give only the end of an id, or its file."""
     node = steady(node)
-    forms = {node, node.partition("[")[0], node.partition("::")[0]}
+    forms = {node, TestId(node).function, TestId(node).file}
     return any(
         form == test or form.endswith((f"/{test}", f"::{test}")) or test.endswith(f"/{form}")
         for test in map(steady, tests)
@@ -138,7 +135,7 @@ def relocated(path: str, checkout: str, tree: str) -> str:
     return tree + inside[len(checkout) :]
 
 
-class _Moved:
+class _TreeFinder:
     """An editable install points at the user's checkout. This sends its imports to the tree."""
 
     def __init__(self, checkout: str, tree: str) -> None:
@@ -165,3 +162,87 @@ class _Moved:
                 raise ModuleNotFoundError(f"No module named {name!r} in this commit", name=name)
             return found
         return None
+
+
+class LineTracer:
+    """Tells which lines of some functions run, and which of them raise an exception."""
+
+    def __init__(self, functions: list[tuple[str, str]]) -> None:
+        self._functions = {(file, name) for file, name in functions}
+        self._names = {name for _, name in functions}
+        self._told: set[tuple[object, ...]] = set()
+
+    def start(self) -> None:
+        import threading
+
+        self._tell(TRACING)
+        threading.settrace(self._on_call)
+        sys.settrace(self._on_call)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Take the place of another tracer, such as coverage's, for a while."""
+        import threading
+
+        # `threading.gettrace` is new in Python 3.10.
+        theirs, in_threads = sys.gettrace(), getattr(threading, "gettrace", sys.gettrace)()
+        self.start()
+        try:
+            yield
+        finally:
+            sys.settrace(theirs)
+            threading.settrace(in_threads)
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        if code.co_name not in self._names:
+            return None
+        watched = (file_name(code.co_filename), code.co_name) in self._functions
+        return self._on_event if watched else None
+
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
+        place = frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno or 0
+        if event == "line":
+            self._tell(LINE, *place)
+        elif event == "exception" and not issubclass(arg[0], (StopIteration, GeneratorExit)):
+            inner = arg[2] and arg[2].tb_next
+            # Cython adds frames for its own source files.
+            from_python = bool(inner) and inner.tb_frame.f_code.co_filename.endswith(".py")
+            self._tell(RAISED, *place, arg[0].__name__, from_python)
+        return self._on_event
+
+    def _tell(self, *record: object) -> None:
+        if record not in self._told:
+            self._told.add(record)
+            tell(None, *record)
+
+
+def follow_writes() -> None:
+    """Tell of each file and folder that this process is about to create or to write."""
+    told: set[tuple[str, str]] = set()
+    lexists, abspath = os.path.lexists, os.path.abspath
+
+    def note(target: Any, how: str) -> None:
+        if isinstance(target, int):
+            return
+        path = abspath(os.fsdecode(target))
+        if (path, how) not in told and not path.endswith(SEEN) and ".pyc" not in path:
+            told.add((path, how))
+            tell(None, WROTE, path, how, lexists(path))
+
+    def on_event(event: str, args: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.mkdir", "os.rename", "sqlite3.connect"):
+            return
+        with suppress(OSError, TypeError, ValueError):
+            if event == "os.rename":
+                # Any other file that is moved may be the user's, and keeps what it holds.
+                if (abspath(os.fsdecode(args[0])), REPLACES) in told:
+                    note(args[1], REPLACES)
+            elif event != "open":
+                note(args[0], CHANGES)
+            elif args[2] & (os.O_TRUNC | os.O_EXCL):
+                note(args[0], REPLACES)
+            elif args[2] & (os.O_WRONLY | os.O_RDWR):
+                note(args[0], APPENDS if args[2] & os.O_APPEND else CHANGES)
+
+    sys.addaudithook(on_event)

@@ -22,7 +22,7 @@ SETTINGS = {"allow_interspersed_args": False}
 COUNT = click.IntRange(min=1)
 
 
-class _Rate(click.ParamType):  # type: ignore[type-arg]
+class _RateType(click.ParamType):  # type: ignore[type-arg]
     name = "rate"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> float:
@@ -38,7 +38,7 @@ class _Rate(click.ParamType):  # type: ignore[type-arg]
 
 
 rate_option = click.option(
-    "--rate", type=_Rate(), metavar="P", help="How often it crashes: 0.2, 20% or 1/5."
+    "--rate", type=_RateType(), metavar="P", help="How often it crashes: 0.2, 20% or 1/5."
 )
 _COMMON = (
     click.option(

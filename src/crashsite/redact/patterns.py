@@ -49,9 +49,10 @@ SECRETS: tuple[Rule, ...] = (
     ),
     (
         _LABEL_CUES,
-        rf"(?i)({SECRET_LABEL}: )(?=[\w.~+/=-]{{0,40}}\d)[\w.~+/=-]{{12,}}",
+        rf"(?i)({SECRET_LABEL}: )(?=[\w.~+/=-]{{0,40}}\d)[\w.~+/=-]{{6,}}",
         rf"\1{MASK}",
     ),
+    (("cookie",), r"""(?i)(\bcookie['"]?: b?['"]?)[\w.-]+=[^\r\n'"]+""", rf"\1{MASK}"),
     (("--",), rf"(?i)({SECRET_OPTION}[ =]){_NO_SETTING}[^\s'\"-][^\s'\"]*", rf"\1{MASK}"),
 )
 

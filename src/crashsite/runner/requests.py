@@ -68,11 +68,9 @@ class RequestHandler:
             case messages.FilesKept(losses=losses):
                 for text in self._output.keep_files(losses):
                     self._notes.add(text)
-            case messages.UnknownPytest(reason=reason):
-                self._notes.add(f"crashsite cannot resume this pytest after a crash: {reason}.")
-                sender = self._table[pid]
-                sender.joined = 0
-                if sender.session and not sender.worker:
+            case messages.CannotResume(note=note):
+                self._notes.add(note)
+                if (sender := self._table[pid]).session and not sender.worker:
                     sender.session.can_resume = False
             case _:
                 return NotImplemented
@@ -114,13 +112,8 @@ class RequestHandler:
                 return _LATER
             case messages.GetLaunch():
                 return session.launch
-            case messages.GetHeadStart():
-                return sender.joined - session.began
             case messages.KeepOptions(options=options):
                 session.options = options
-            case messages.NoJournal(reason=reason):
-                session.can_resume = False
-                self._notes.add(f"Results could not be kept ({reason}): a crash ends the run.")
             case messages.HandedOver(incomplete=incomplete):
                 session.incomplete_plugins |= incomplete
             case messages.Leaving():

@@ -75,6 +75,7 @@ class Succession:
             spare=process in self._spares,
             skip_collection=self._skip_collection,
             options=self.session.options,
+            head_start=process.joined - self.session.began,
         )
 
     def await_turn(self, process: Process, client: Client) -> None:

@@ -93,3 +93,53 @@ def load_warning(
         if str(rebuilt := category(text)) == text:
             message = rebuilt
     return warnings.WarningMessage(message, category, filename, lineno)
+
+
+# pytest reports a test's warnings and properties only as it ends, so they are journalled earlier.
+_WARNING, _PROPERTY = "warning", "property"
+"""Each of these records has the test's id next."""
+_MOST_WARNINGS = 100
+
+
+class _Properties(list[Any]):
+    saved: journal.Journal
+    nodeid: str
+
+    def append(self, entry: Any) -> None:
+        super().append(entry)
+        self.saved.add(_PROPERTY, self.nodeid, entry)
+
+
+def follow_test(item: pytest.Item, saved: journal.Journal) -> None:
+    """Call this as a test is set up, when pytest has begun to catch its warnings."""
+    room = iter(range(_MOST_WARNINGS))
+
+    def note(warning: Any) -> None:
+        if next(room, None) is not None:
+            with suppress(Exception):
+                saved.add(_WARNING, str(item.nodeid), *pack_warning(warning))
+
+    compat.on_caught_warning(note)
+    if "record_property" in getattr(item, "fixturenames", ()):
+        item.user_properties = properties = _Properties(item.user_properties)
+        properties.saved, properties.nodeid = saved, str(item.nodeid)
+
+
+def complete_reports(
+    config: pytest.Config, saved: journal.Journal, closing: list[pytest.TestReport]
+) -> None:
+    """Report what the test that died had warned of, and add its properties to its last reports."""
+    nodeid = closing[0].nodeid
+    for (kind, *fields), _ in saved.read(0):
+        if kind == _WARNING and fields[0] == nodeid:
+            report_warning(config, *fields)
+        elif kind == _PROPERTY and fields[0] == nodeid:
+            for report in closing:
+                report.user_properties += [fields[1]] * (fields[1] not in report.user_properties)
+
+
+def report_warning(config: pytest.Config, nodeid: str, *packed: Any) -> None:
+    fields = {"when": "runtest", "nodeid": nodeid, "location": None}
+    config.hook.pytest_warning_recorded.call_historic(
+        kwargs={"warning_message": load_warning(*packed), **fields}
+    )

@@ -34,7 +34,7 @@ INCOMPLETE = 6  # (plugin, reason, whether to say so even if it writes nothing)
 LOST_TEARDOWN = 7  # (fixture's name, file, scope, the test that crashed)
 BACKUP = 8  # the fields of a `file_guard.Backup`
 STAND_IN = 9  # (test): its stand-in has begun
-# `unfinished` adds two more.
+# `builtin_state` adds two more.
 
 _ALLOWANCE, _SHARE = 0.15, 0.02
 """Seconds, and the share of the run's time beyond those, for looking at all state."""

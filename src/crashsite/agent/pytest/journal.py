@@ -54,7 +54,8 @@ class Journal:
                 self._map = mmap.mmap(self._file.fileno(), 0)
         except OSError as error:
             self.writing = False
-            connection.ask(messages.NoJournal(reason=str(error.strerror)))
+            note = f"Results could not be kept ({error.strerror}): a crash ends the run."
+            connection.ask(messages.CannotResume(note=note))
 
     def add(self, *record: Any) -> None:
         if not self.writing:

@@ -12,7 +12,7 @@ import pytest
 from .. import compat, connection, host, messages, position, protocol, randomness
 from ..messages import Assignment, CrashReport
 from ..process import forking, pythonpath
-from . import unfinished
+from . import builtin_state
 from .capture import CaptureFiles
 from .checkpoints import Checkpoints
 from .coverage import SavedCoverage
@@ -172,7 +172,7 @@ class SessionPlugin:
         if self._is_fork:
             self._run_for_parent(item)
         elif self.checkpoints.active:
-            unfinished.follow(item, self.checkpoints.journal)
+            builtin_state.follow_test(item, self.checkpoints.journal)
         self.marker.advance(position.SETUP)
 
     def _run_for_parent(self, item: pytest.Item) -> None:

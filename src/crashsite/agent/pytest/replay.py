@@ -13,7 +13,7 @@ from .. import connection
 from ..messages import CrashReport
 from ..nodeid import TestId
 from ..process.muting import muted
-from . import builtin_state, journal, unfinished
+from . import builtin_state, journal
 from .handover import Handover
 from .reports import PHASES, closing_reports, collection_failure
 
@@ -57,7 +57,7 @@ class Replay:
                 elif kind == journal.END:
                     self._close(hook)
                 elif kind == journal.WARNING:
-                    unfinished.report_warning(config, *record[1:])
+                    builtin_state.report_warning(config, *record[1:])
                 elif kind == journal.STATE:
                     builtin_state.restore(config, *record[1:])
                 elif kind == journal.PLAN:
@@ -148,7 +148,7 @@ class Replay:
         _, planned, nodeid, location = self._open
         hook = _hooks_for(session, location)
         closing = list(closing_reports(crash, nodeid, location, logged))
-        unfinished.complete(session.config, handover.journal, closing)
+        builtin_state.complete_reports(session.config, handover.journal, closing)
         handover.take_over(session, crash)
 
         def log(report: pytest.TestReport) -> None:

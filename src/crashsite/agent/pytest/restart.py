@@ -82,7 +82,7 @@ class RestartPlugin:
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         if self._warm_up:
             self._warm_up.finish()
-        compat.backdate(session.config, connection.ask(messages.GetHeadStart()) or 0)
+        compat.backdate(session.config, self._order.head_start)
         drop_crashing_hooks(session.config, self._plugin.crashes)
         yield
 

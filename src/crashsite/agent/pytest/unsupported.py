@@ -15,7 +15,8 @@ _STAGES = {"(setup)": position.SETUP, "(call)": position.CALL, "(teardown)": pos
 def step_aside(reason: str) -> None:
     if protocol.OWNER in os.environ or host.in_pytest:
         return
-    connection.ask(messages.UnknownPytest(reason=reason))
+    note = f"crashsite cannot resume this pytest after a crash: {reason}."
+    connection.ask(messages.CannotResume(note=note))
     with suppress(OSError):
         _follow_tests(position.PositionWriter(connection.own_file("position")))
 
@@ -36,9 +37,10 @@ def _follow_tests(marker: position.PositionWriter) -> None:
     def unsetenv(name: Any, /) -> None:
         real_unsetenv(name)
         if encode(name) == _VARIABLE:
-            marker.enter(position.BETWEEN)
+            marker.enter(position.DONE)
             marker.pause(True)
 
+    marker.enter(position.DONE)  # An exit outside a test is no crash.
     marker.pause(True)
     host.in_pytest = True
     os.putenv, os.unsetenv = putenv, unsetenv

@@ -13,7 +13,7 @@ import pytest
 from .. import compat, connection
 from ..messages import Assignment, CrashReport, WorkerDied
 from ..nodeid import TestId
-from . import unfinished
+from . import builtin_state
 from .journal import Journal
 from .plugin import SessionPlugin, Wrapper
 from .reports import PHASES, closing_reports, collection_failure
@@ -112,7 +112,7 @@ class ControllerPlugin:
                 location = TestId(nodeid).file, None, TestId(nodeid).in_file
             closing = list(closing_reports(crash, nodeid, location, list(logged)))
             saved = Journal(lineage)
-            unfinished.complete(controller.config, saved, closing)
+            builtin_state.complete_reports(controller.config, saved, closing)
             saved.close()
             for report in closing:
                 controller.worker_testreport(node, report)

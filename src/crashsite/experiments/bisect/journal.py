@@ -28,7 +28,7 @@ class JournalEntry(Struct, omit_defaults=True):
     """Where this run taught something about it."""
 
 
-class Journal:
+class SearchJournal:
     def __init__(self, folder: Path) -> None:
         self.folder, self._path = folder, folder / "runs.jsonl"
         self.keep = True
@@ -45,7 +45,7 @@ class Journal:
 
 
 @contextmanager
-def open_journal(identity: object, *, restart: bool) -> Iterator[Journal]:
+def open_journal(identity: object, *, restart: bool) -> Iterator[SearchJournal]:
     """It lies outside the checkout, where pytest would find the checkout's own settings."""
     key = hashlib.sha256(ascii((os.getcwd(), identity)).encode()).hexdigest()[:16]
     cache = user_cache_path("crashsite", appauthor=False).resolve()
@@ -57,7 +57,7 @@ def open_journal(identity: object, *, restart: bool) -> Iterator[Journal]:
         raise UserError("the same search is already running") from None
     except OSError as error:
         raise UserError(f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME") from None
-    journal = Journal(folder)
+    journal = SearchJournal(folder)
     try:
         if folder.exists():
             end_builds(folder)

@@ -15,7 +15,7 @@ from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
 from crashsite.experiments.bisect.candidates import BuildError, Candidates
 from crashsite.experiments.bisect.commits import Commits
-from crashsite.experiments.bisect.journal import Journal, JournalEntry, open_journal
+from crashsite.experiments.bisect.journal import JournalEntry, SearchJournal, open_journal
 from crashsite.experiments.trials.leftovers import Leftovers
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.reduction import Reduction
@@ -87,7 +87,7 @@ class BisectSearch:
         self,
         options: SearchOptions,
         history: Candidates,
-        journal: Journal,
+        journal: SearchJournal,
         runner: TrialRunner,
         target: Target,
         rate: float | None,

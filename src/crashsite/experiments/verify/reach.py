@@ -49,6 +49,7 @@ class CrashPath:
         test = re.split(r"::|\.", (crash.test or "").partition("[")[0])[-1]
         starts = [at for at, frame in enumerate(frames) if frame.function == test]
         starts += [at for at, frame in enumerate(frames) if not re.search(_INSTALLED, frame.file)]
+        self._test_file = next((f.file for f in frames if f.function == test), None)
         most = 1 if crash.kind in _NO_FIXED_PLACE else _MOST_FRAMES
         # What runs at exit was set up earlier, and a fix may well stop it from running.
         self.frames = frames[starts[0] :][:most] if starts and crash.phase != "exit" else []
@@ -65,7 +66,7 @@ class CrashPath:
             if not failed and self._is_gone(self.frames[0]):
                 return Reach("reached")
             return Reach("absent", f"{_named(self.frames[0])}, where it crashed, never ran")
-        edited = False
+        edited = code_edited = False  # Any source so far; any but the test's own file.
         for at in range(first, len(traces)):
             frame, trace = self.frames[at], traces[at]
             assert trace
@@ -73,7 +74,12 @@ class CrashPath:
             inner = self.frames[at + 1] if at + 1 < len(traces) else None
             goes_on = bool(inner and traces[at + 1])
             known = self._hashes.get(frame_key(frame))
-            edited |= not known or known.file != hash_file(source.lines)
+            changed = not known or known.file != hash_file(source.lines)
+            edited |= changed
+            code_edited |= changed and (not known or frame.file != self._test_file)
+            # A change to the test alone cannot mend the user's own code that it called.
+            if inner and not goes_on and not code_edited and self._is_unmended(inner):
+                return Reach("missed", f"{_named(inner)}, where it crashed, never ran")
             line = self._find(frame, source)
             if goes_on and (line is None or not known):
                 continue
@@ -89,6 +95,7 @@ class CrashPath:
                 in_test = at == 0 and frame.function != "<module>"
                 if course == "bypassed":
                     is_fix = edited or not failed
+                    is_fix &= code_edited or not edited or frame.file == self._test_file
                 else:
                     is_fix = edited and not in_test and (course == "refused" or not failed)
                     is_fix &= at > 0 or course == "refused"
@@ -120,6 +127,11 @@ class CrashPath:
         return max(
             found, key=lambda x: len(theirs.intersection(re.split(r"[\\/]", x.path))), default=None
         )
+
+    def _is_unmended(self, frame: PythonFrame) -> bool:
+        """Whether the frame is in the user's own code under test, and still has its line."""
+        is_own = frame.file != self._test_file and not re.search(_INSTALLED, frame.file)
+        return is_own and frame_key(frame) in self._hashes and not self._is_gone(frame)
 
     def _is_gone(self, frame: PythonFrame) -> bool:
         """Whether the frame's file is still in its place, but without the line."""

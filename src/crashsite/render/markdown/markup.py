@@ -43,7 +43,9 @@ class Markup(NamedTuple):
 
         def word(match: re.Match[str]) -> str:
             if quoted := match[1] or match[2]:
-                return _span(quoted)
+                # The backticks of two spans that touch would be read as one run.
+                touches = re.match(r"[^\s.,;:)]|\S*`", match.string[match.end() :])
+                return _span(quoted) + (" " if touches else "")
             core = match[0].rstrip(_AFTER)
             if core.count("(") > core.count(")") and match[0][len(core) :].startswith(")"):
                 core += ")"
