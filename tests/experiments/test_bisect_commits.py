@@ -138,3 +138,14 @@ def test_a_commit_at_which_the_polluter_fails_is_not_good(project):
     assert (found["first_bad"], found["candidates"]) == (None, commits[2:])
     (skipped,) = found["skipped"]
     assert "needs test_new.py::test_spoil" in skipped["reason"]
+
+
+def test_a_commit_whose_command_cannot_start_is_skipped(project):
+    def commit(text):
+        project.write("job", text).chmod(0o755)
+        return project.commit({"job": text})
+
+    good, unusable, bad = map(commit, ["#!/bin/sh", "#!/no/such/shell", "#!/bin/sh\nkill -ABRT $$"])
+    found = project.ask("bisect", "--good", good, "--bad", bad, "--rate", "1", "--", "./job")
+    assert found["candidates"] == [unusable, bad]
+    assert "cannot run" in found["skipped"][0]["reason"]

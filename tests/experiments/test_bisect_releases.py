@@ -98,3 +98,36 @@ def test_nightlies_in_a_folder_that_uv_is_told_of(project):
     assert "no index has a package" in project.refusal("bisect", "--package=nope", *ends, *command)
     refusal = project.refusal("bisect", "--package=sample", "--good=1", "--bad=2", *command)
     assert "nearest are 2.0.dev1+cpu" in refusal
+
+
+PRIVATE = "[[tool.uv.index]]\nname = 'own'\nurl = '{url}own'\n"
+PINNED = "explicit = true\n[tool.uv.sources]\nsample = {{ index = 'own' }}\n"
+PROJECT = "[project]\nname = 'mine'\nversion = '1'\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "version"),
+    [
+        (PRIVATE, "2.0"),
+        (PRIVATE + "explicit = true", "1.0"),
+        (PROJECT + "dependencies = ['sample']\n" + PRIVATE + PINNED, "2.0"),
+        (PROJECT + "optional-dependencies.x = ['sample']\n" + PRIVATE + PINNED, "2.0"),
+        ("[[tool.uv.index]]\nurl = '{url}own/sample/'\nformat = 'flat'", "2.0"),
+        ("[[tool.uv.index]]\nurl = '../index/own/sample'\nformat = 'flat'", "2.0"),
+        ("[tool.uv]\nno-index = true\nfind-links = ['../index/own/sample']", "2.0"),
+        ("[tool.uv.pip]\noutput-file = 'kept.txt'", "1.0"),
+    ],
+    ids=["index", "explicit", "pinned", "extra", "flat page", "flat folder", "no index", "output"],
+)
+def test_versions_come_from_where_uv_would_take_them(project, index, settings, version):
+    folder, url = index
+    wheel(folder / "main/sample", "sample", "1.0")
+    wheel(folder / "own/sample", "sample", "2.0")
+    project.env |= {"PIP_NO_INDEX": "0", "UV_DEFAULT_INDEX": f"{url}main"}
+    project.write("pyproject.toml", settings.format(url=url))
+    kept = project.write("kept.txt", "theirs")
+    (project.folder / "below").mkdir()
+    project.folder /= "below"
+    words = "--package=sample", "--good=0.1", "--bad=3", "--", project.python
+    assert project.refusal("bisect", *words).endswith(f"the nearest are {version}\n")
+    assert kept.read_text() == "theirs\n"

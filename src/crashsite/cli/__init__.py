@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from crashsite.errors import UserError
+from crashsite.errors import StartError, UserError
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -87,14 +87,17 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if os.environ.get("NO_COLOR"):
             ctx.color = False
+        status = 2
         try:
             return super().invoke(ctx)
         except UserError as error:
             problem = str(error)
+            if isinstance(error, StartError) and ctx.meta.get("trial"):
+                status = 127  # A search must tell a command that cannot start from a wrong call.
         except click.UsageError as error:
             problem = f"{error.format_message()} See '{(error.ctx or ctx).command_path} --help'."
         click.echo(f"crashsite: {problem}", err=True)
-        raise click.exceptions.Exit(2)
+        raise click.exceptions.Exit(status)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -4,14 +4,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli.search_options import (
-    COUNT,
-    SETTINGS,
-    common_options,
-    masked,
-    rate_option,
-    searching,
-)
+from crashsite.cli.searches import COUNT, SETTINGS, common_options, masked, rate_option, searching
 from crashsite.errors import UserError
 
 
@@ -54,7 +47,8 @@ def command(
       crashsite bisect --good v1.2 --bad HEAD --build make -- pytest tests/test_io.py
       crashsite bisect --package rapidfuzz --good 2.6.0 --bad 2.11.0 -- pytest
     """
-    from crashsite.experiments.bisect.search import BisectRange, bisect
+    from crashsite.experiments.bisect.candidates import BisectRange
+    from crashsite.experiments.bisect.search import bisect
     from crashsite.render import experiments, printable, show, to_json
 
     if package and (repo or build):

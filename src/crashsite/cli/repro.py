@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli.search_options import COUNT, SETTINGS, common_options, masked, searching
+from crashsite.cli.searches import COUNT, SETTINGS, common_options, masked, searching
 
 
 @click.command("repro", context_settings=SETTINGS)

@@ -43,6 +43,7 @@ def command(
     options = Options(
         list(words), out, timeout, not no_trace, verbose, dump, cpu, store=not no_store, trial=trial
     )
+    click.get_current_context().meta["trial"] = trial
     status = supervise(options)
     with suppress(OSError, AttributeError):
         sys.stderr.flush()

@@ -5,14 +5,7 @@ from typing import Any
 
 import click
 
-from crashsite.cli.search_options import (
-    COUNT,
-    SETTINGS,
-    common_options,
-    masked,
-    rate_option,
-    searching,
-)
+from crashsite.cli.searches import COUNT, SETTINGS, common_options, masked, rate_option, searching
 
 
 @click.command("verify", context_settings=SETTINGS)

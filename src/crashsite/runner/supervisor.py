@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from crashsite.agent.connection import fill_standard_streams
 from crashsite.capture import Loop, open_watcher
-from crashsite.errors import UserError
+from crashsite.errors import StartError, UserError
 from crashsite.runner.deaths import CrashPolicy
 from crashsite.runner.options import Options
 from crashsite.runner.output import Notes, Output
@@ -159,7 +159,7 @@ class _Supervisor:
             self._root = root = table[watcher.start(command, environ, table.console.streams)]
         except OSError as error:
             reason = "no such command" if isinstance(error, FileNotFoundError) else error.strerror
-            raise UserError(f"cannot run {command[0]!r}: {reason}") from None
+            raise StartError(f"cannot run {command[0]!r}: {reason}") from None
         root.is_root = True
         if self._emulation and not watcher.traced:
             watcher.kill(root.pid)

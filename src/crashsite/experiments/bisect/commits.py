@@ -1,44 +1,42 @@
-"""The commits between two revisions, each made ready in one build tree."""
+"""Check out and build each commit in one tree, apart from the user's checkout and environment."""
 
 import os
 import re
 import shutil
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from crashsite.agent.trial import relocated
 from crashsite.errors import UserError
-from crashsite.experiments.bisect.candidates import BuildError, Candidates
-from crashsite.experiments.bisect.git import (
-    REPOSITORY_VARIABLES,
-    GitError,
-    check_out,
-    git,
-    git_folder,
-    is_build_folder,
-    remove,
-    untracked,
-)
-from crashsite.experiments.bisect.overlay import Overlay
+from crashsite.experiments.bisect import git
+from crashsite.experiments.bisect.candidates import BisectRange, Candidates, python_of
 from crashsite.experiments.trials.leftovers import FolderListing
 from crashsite.experiments.trials.runner import Plan, Trial
-from crashsite.experiments.trials.tools import error_line, run_tool
+from crashsite.experiments.trials.tools import (
+    SEARCH_VARIABLE,
+    BuildError,
+    error_line,
+    run_build,
+    run_tool,
+)
+from crashsite.model import TestId
 
 _INSTALLS = r"(?:pip[\d.]*|setup\.py|maturin|uv|poetry|flit)\b.* (?:install|develop|sync)\b"
+_SITES = "import site; print('', *site.getsitepackages(), sep='\\n>')"
 
 
 class Commits(Candidates):
-    def __init__(
-        self, good: str, bad: str, repo: str | None, build: str | None, command: list[str]
-    ) -> None:
+    """The commits between two revisions."""
+
+    def __init__(self, span: BisectRange, command: list[str]) -> None:
+        good, bad, repo, build = span[:4]
         self._build, self._command, self.notes = build, command, []
         try:
-            self._root = Path(git(Path(repo or "."), "rev-parse", "--show-toplevel")).resolve()
-        except GitError as error:
+            self._root = Path(git.run(Path(repo or "."), "rev-parse", "--show-toplevel")).resolve()
+        except git.GitError as error:
             hint = "" if repo else ". For releases, add --package NAME"
             raise UserError(f"{repo or 'this folder'} is no git checkout ({error}){hint}") from None
-        self._source = git_folder(self._root)
+        self._source = git.git_folder(self._root)
         self._inside = Path.cwd().is_relative_to(self._root)
         self._list(self._resolve(good), self._resolve(bad), f"{good}..{bad}")
         self._current: tuple[int, Trial] | None = None
@@ -47,23 +45,23 @@ class Commits(Candidates):
         self._resumed = True
         """Until the first checkout, a tree can only be that of an earlier search."""
         self._overlay: Overlay | None = None
-        self._extras = untracked(self._root, ignored_too=not build)
+        self._extras = git.untracked(self._root, ignored_too=not build)
         self.scripts = [str(self._root / path) for path in self._extras]
         if not build and any(re.search(r"\.(?:so|pyd|dll|dylib)$", str(x)) for x in self._extras):
-            self.doubt = " Or give --build: without it, each commit runs your compiled files."
-        if self._inside and git(self._root, "status", "--porcelain", "--untracked-files=no"):
+            self.hint = " Or give --build: without it, each commit runs your compiled files."
+        if self._inside and git.run(self._root, "status", "--porcelain", "--untracked-files=no"):
             self.notes.append("Uncommitted changes to tracked files were left out of the search.")
 
     def _resolve(self, revision: str) -> str:
         words = "rev-parse", "-q", "--verify", "--end-of-options", f"{revision.strip()}^{{commit}}"
-        if commit := git(self._root, *words, check=False):
+        if commit := git.run(self._root, *words, check=False):
             return commit
         shallow = ", a shallow clone; try git fetch --unshallow"
         where = f"{self._root.name}{shallow * (self._source / 'shallow').exists()}"
         raise UserError(f"there is no revision {revision!r} in {where}")
 
     def _list(self, good: str, bad: str, span: str) -> None:
-        base = git(self._root, "merge-base", good, bad, check=False)
+        base = git.run(self._root, "merge-base", good, bad, check=False)
         if good == bad:
             raise UserError("--good and --bad are the same commit")
         if base == bad:
@@ -75,7 +73,7 @@ class Commits(Candidates):
                 f"--good is on another branch, so their merge base {base[:10]} is the good end."
             )
         words = "rev-list", "--topo-order", "--reverse", "--parents", bad, f"^{good}", "--"
-        rows = [line.split() for line in git(self._root, *words).splitlines()]
+        rows = [line.split() for line in git.run(self._root, *words).splitlines()]
         self.names = [base, *(row[0] for row in rows)]
         nodes = {name: node for node, name in enumerate(self.names)}
         self.parents = [[], *([nodes.get(name, 0) for name in row[1:]] or [0] for row in rows)]
@@ -89,7 +87,7 @@ class Commits(Candidates):
         return self.names[node][:10]
 
     def title(self, node: int) -> str:
-        return git(self._root, "show", "-s", "--format=%s", self.names[node], "--")
+        return git.run(self._root, "show", "-s", "--format=%s", self.names[node], "--")
 
     def before(self, node: int) -> str:
         return (self._real_parents[node] or self.names)[0]
@@ -103,8 +101,8 @@ class Commits(Candidates):
         self._current, tree = None, folder / "tree" / self._root.name
         try:
             self._remove_leftovers(tree)
-            check_out(tree, self._source, self.names[node], self._root)
-        except GitError as error:
+            git.check_out(tree, self._source, self.names[node], self._root)
+        except git.GitError as error:
             raise BuildError(f"the checkout failed: {error}") from None
         for path in self._extras:
             if not os.path.lexists(tree / path):
@@ -124,14 +122,18 @@ class Commits(Candidates):
         if "UV_PROJECT_ENVIRONMENT" in os.environ or "--active" in " ".join(command):
             # `uv run` would install the build tree into the user's own environment.
             plan.environ["UV_NO_SYNC"] = "1"
-        if self._build or re.search(_INSTALLS, " ".join(command)):
-            self._overlay = self._overlay or Overlay(folder / "environment", command)
-            self._overlay.apply(plan)
-            if re.search(_INSTALLS, " ".join(command)):
-                plan.environ |= self._overlay.installing
-                command = list(map(self._overlay.guarded, command))
-        if self._build:
-            self._run_build(self._moved(self._build, tree), here if self._inside else tree, plan)
+        installs = re.search(_INSTALLS, " ".join(command))
+        if self._build or installs:
+            overlay = self._overlay = self._overlay or Overlay(folder / "environment", command)
+            overlay.apply(plan)
+            if installs:
+                plan.environ |= overlay.installing
+                command = list(map(overlay.guarded, command))
+            if self._build:
+                line = overlay.guarded(self._moved(self._build, tree))
+                environ = git.environ() | plan.environ | overlay.installing
+                hint = " (it runs in a copy of the checkout; name your environment by a full path)"
+                run_build(line, here if self._inside else tree, environ, hint)
         if not self._inside and not (self._overlay and self._overlay.is_used()):
             plan.paths = [str(path) for path in (tree / "src", tree) if path.is_dir()]
         command = [self._word(word, tree, here) for word in command]
@@ -150,23 +152,8 @@ class Commits(Candidates):
                     is_folder = os.path.isdir(path) and not os.path.islink(path)
                     (os.rmdir if is_folder else os.unlink)(path)
         elif self._resumed:
-            remove(tree)
+            git.remove(tree)
         self._resumed = False
-
-    def _run_build(self, line: str, folder: Path, plan: Plan) -> None:
-        environ = {
-            k: v for k, v in os.environ.items() if k not in REPOSITORY_VARIABLES
-        } | plan.environ
-        assert self._overlay
-        try:
-            done = run_tool(self._overlay.guarded(line), folder, environ | self._overlay.installing)
-        except (OSError, subprocess.SubprocessError) as error:
-            raise BuildError(f"the build could not start: {error}") from None
-        if done.returncode:
-            said = error_line(done)
-            if done.returncode == 127:
-                said += " (it runs in a copy of the checkout; name your environment by a full path)"
-            raise BuildError(f"the build failed with status {done.returncode}: {said}".strip(": "))
 
     def _moved_list(self, value: str, tree: Path) -> str:
         return os.pathsep.join(self._place(path, tree) for path in value.split(os.pathsep))
@@ -174,9 +161,9 @@ class Commits(Candidates):
     def _place(self, path: str, tree: Path) -> str:
         moved = relocated(path, str(self._root), str(tree))
         # What git ignores and no build makes, such as a data folder, exists only where it is.
-        lacking = moved != path and not self._build and not os.path.exists(moved.partition("::")[0])
-        ignored = lacking and git(self._root, "check-ignore", "--", path, check=False)
-        return path if ignored and not is_build_folder(Path(path)) else moved
+        lacking = moved != path and not self._build and not os.path.exists(TestId(moved).file)
+        ignored = lacking and git.run(self._root, "check-ignore", "--", path, check=False)
+        return path if ignored and not git.is_build_folder(Path(path)) else moved
 
     def _moved(self, text: str, tree: Path) -> str:
         """Paths into the user's checkout lead into the tree, also within a shell line."""
@@ -185,12 +172,55 @@ class Commits(Candidates):
 
     def _word(self, word: str, tree: Path, here: Path) -> str:
         """A relative path to what the tree lacks, such as `.venv/bin/python`, keeps its meaning."""
-        path, *rest = word.partition("::")
+        path = TestId(word).file
         if path and not os.path.isabs(path) and os.path.exists(path):
             whole = os.path.abspath(path)
             place = self._place(whole, tree)
             if place != whole and self._inside:
                 return word
             if place != whole or not (here / path).exists():
-                return place + "".join(rest)
+                return place + word.removeprefix(path)
         return self._moved(word, tree)
+
+
+def _sites(python: str) -> list[str]:
+    return re.findall(r"(?m)^>(.*)", run_tool([python, "-c", _SITES]).stdout)
+
+
+class Overlay:
+    """A virtual environment that sees the user's packages. `pip install .` lands in it."""
+
+    def __init__(self, folder: Path, command: list[str]) -> None:
+        self._theirs = theirs = python_of(command).executable or "python"
+        made = run_tool([theirs, "-m", "venv", "--without-pip", str(folder)])
+        if made.returncode:
+            raise UserError(f"cannot make an environment for the build: {error_line(made)}")
+        self._scripts = folder / ("Scripts" if os.name == "nt" else "bin")
+        self._python = str(self._scripts / "python")
+        self._site = Path(next(x for x in _sites(self._python) if x.endswith("site-packages")))
+        lines = [f"import site; site.addsitedir({path!a})\n" for path in _sites(theirs)]
+        (self._site / "zz-users.pth").write_text("".join(lines), encoding="ascii")
+        self.installing = {
+            "VIRTUAL_ENV": str(folder),
+            "PIP_PYTHON": str(folder),
+            "UV_PYTHON": str(folder),
+            "UV_PROJECT_ENVIRONMENT": str(folder),
+            SEARCH_VARIABLE: str(folder.parent),
+        }
+
+    def apply(self, plan: Plan) -> None:
+        plan.sites = [str(self._site)]
+        path = plan.environ.get("PATH", os.environ.get("PATH", ""))
+        plan.environ["PATH"] = os.pathsep.join([str(self._scripts), path])
+
+    def guarded(self, line: str) -> str:
+        """A build line in which the user's interpreter, named by its path, is the layer's."""
+
+        def swap(match: re.Match[str]) -> str:
+            folders = {os.path.dirname(os.path.abspath(x)) for x in (match[0], self._theirs)}
+            return self._python if len(folders) == 1 else match[0]
+
+        return re.sub(r"[^\s'\";&|(=]*[\\/]python[\d.]*t?(?:\.exe)?(?![^\s'\";&|)])", swap, line)
+
+    def is_used(self) -> bool:
+        return any(self._site.glob("*-info"))

@@ -1,4 +1,4 @@
-"""A build tree that borrows a repository's objects, and never writes to that repository."""
+"""Make a build tree that shares a repository's objects, and never writes to that repository."""
 
 import os
 import re
@@ -11,29 +11,24 @@ from pathlib import Path
 from crashsite.errors import UserError
 from crashsite.experiments.trials.runner import last_line
 
-REPOSITORY_VARIABLES = (
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_COMMON_DIR",
-    "GIT_PREFIX",
-)
-"""In a hook or an alias, these would point each git at the user's repository."""
 _SETTINGS = ["-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false", "-c", "gc.auto=0"]
 
 
 class GitError(Exception):
-    pass
+    """A git command failed. The text is git's own."""
 
 
-def git(folder: Path, *words: str, check: bool = True) -> str:
-    environ = os.environ | {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+def environ() -> dict[str, str]:
+    """Our variables, without those that lead git to the user's repository in a hook or alias."""
+    leading = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"
+    return {name: value for name, value in os.environ.items() if name not in leading}
+
+
+def run(folder: Path, *words: str, check: bool = True) -> str:
     try:
         done = subprocess.run(
             ["git", "-C", folder, *_SETTINGS, *words],
-            env={
-                name: value for name, value in environ.items() if name not in REPOSITORY_VARIABLES
-            },
+            env=environ() | {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -48,11 +43,11 @@ def git(folder: Path, *words: str, check: bool = True) -> str:
 
 
 def listed(folder: Path, *words: str) -> list[str]:
-    return git(folder, words[0], "-z", *words[1:], check=False).split("\0")[:-1]
+    return run(folder, words[0], "-z", *words[1:], check=False).split("\0")[:-1]
 
 
 def git_folder(checkout: Path) -> Path:
-    return checkout / git(checkout, "rev-parse", "--git-common-dir")
+    return checkout / run(checkout, "rev-parse", "--git-common-dir")
 
 
 def check_out(tree: Path, source: Path, commit: str, checkout: Path | None) -> None:
@@ -62,7 +57,7 @@ def check_out(tree: Path, source: Path, commit: str, checkout: Path | None) -> N
         _init_with_shared_objects(tree, source)
     for lock in own.glob("*.lock"):  # Left by a kill.
         lock.unlink()
-    before = git(tree, "rev-parse", "-q", "--verify", "HEAD", check=False)
+    before = run(tree, "rev-parse", "-q", "--verify", "HEAD", check=False)
     links = _submodules(tree, commit)
     if before:
         for path in _submodules(tree, before).keys() - links.keys():
@@ -71,36 +66,36 @@ def check_out(tree: Path, source: Path, commit: str, checkout: Path | None) -> N
         for path in listed(tree, "diff", "--name-only", "--no-renames", before, commit, "--"):
             if path.endswith(".py"):
                 remove((tree / path).parent / "__pycache__")
-    git(tree, "checkout", "-q", "--force", "--detach", "--no-recurse-submodules", commit, "--")
+    run(tree, "checkout", "-q", "--force", "--detach", "--no-recurse-submodules", commit, "--")
     for path, (name, pinned) in links.items():
         inner = checkout / path if checkout and (checkout / path / ".git").exists() else None
         objects = git_folder(inner) if inner else source / "modules" / name
         update = ["submodule", "update", "-q", "--init", "--force", "--recursive", "--", path]
         if not objects.is_dir():
-            git(tree, *update, check=False)  # The user does without it, so the command may too.
+            run(tree, *update, check=False)  # The user does without it, so the command may too.
             continue
         try:
             check_out(tree / path, objects, pinned, inner)
         except GitError:
-            git(tree, *update)  # It fetches the commit that the user's copy lacks.
+            run(tree, *update)  # It fetches the commit that the user's copy lacks.
 
 
 def _init_with_shared_objects(tree: Path, source: Path) -> None:
     """A clone would lose commits that no branch has, and a worktree is noted in the source."""
 
     def ask(*words: str) -> str:
-        return git(source, "--git-dir=.", "--work-tree=.", *words, check=False)
+        return run(source, "--git-dir=.", "--work-tree=.", *words, check=False)
 
     remove(tree / ".git")
     tree.mkdir(parents=True, exist_ok=True)
-    git(tree, "init", "-q", f"--object-format={ask('rev-parse', '--show-object-format')}")
+    run(tree, "init", "-q", f"--object-format={ask('rev-parse', '--show-object-format')}")
     own = tree / ".git"
     # Relative submodules, partial clones, LFS and line ends depend on these.
     wanted = r"^(remote\.|submodule\..*\.url|filter\.|core\.(autocrlf|eol|longpaths)$)"
     for entry in ask("config", "-z", "--local", "--get-regexp", wanted).split("\0")[:-1]:
-        git(tree, "config", "--add", "--", *entry.partition("\n")[::2])
+        run(tree, "config", "--add", "--", *entry.partition("\n")[::2])
     if (source / "lfs").is_dir():
-        git(tree, "config", "lfs.storage", str(source / "lfs"))
+        run(tree, "config", "lfs.storage", str(source / "lfs"))
     if (source / "shallow").exists():
         shutil.copyfile(source / "shallow", own / "shallow")
     # Builds take their version from the nearest tag.
@@ -142,7 +137,7 @@ _MOST_FILES, _MOST_BYTES = 2000, 100 << 20
 
 
 def untracked(root: Path, *, ignored_too: bool) -> list[str]:
-    """Such as a new test. Ignored files are what an earlier build made, or data."""
+    """The files that `git bisect` would leave in place: a new test, data, an earlier build."""
     others = "ls-files", "--others", "--exclude-standard"
     paths = listed(root, *others)
     for path in listed(root, *others, "--ignored", "--directory") if ignored_too else ():

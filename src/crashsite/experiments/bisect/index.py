@@ -1,31 +1,36 @@
-"""Ask pip, which knows the user's indexes, credentials and certificates, and each wheel's fit."""
+"""List and install a package's versions, from the indexes that pip and uv are set to use.
+
+pip does the work, since only it can list versions. uv is asked where it would look.
+"""
 
 import os
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from shutil import which
+from tempfile import TemporaryDirectory
 
-import msgspec
-from msgspec import Struct
 from packaging.version import InvalidVersion, Version
+from uv import find_uv_bin
 
 from crashsite.errors import UserError
-from crashsite.experiments.bisect.candidates import BuildError
-from crashsite.experiments.trials.tools import SEARCH_VARIABLE, error_line, run_tool
+from crashsite.experiments.trials.tools import SEARCH_VARIABLE, BuildError, error_line, run_tool
 from crashsite.model import Environment
 from crashsite.redact import Redactor
 
 _OLDEST_FOR_OUR_PIP = Version("3.10")
 _UNPINNED = {"PIP_CONSTRAINT": os.devnull}
 """The user's constraints may well pin the very package whose versions are searched."""
+_PYPI = "https://pypi.org/simple"
 
 
 class Pip:
-    """Each call has `--dry-run` or `--target`: the environment itself stays as it is."""
+    """Calls pip, always with `--dry-run` or `--target`, so that the environment stays as it is."""
 
-    def __init__(self, python: Environment, indexes: list[str], folders: list[str]) -> None:
-        theirs = python.executable or "python"
+    def __init__(self, python: Environment, indexes: Sequence[str], folders: Sequence[str]) -> None:
+        theirs = self._python = python.executable or "python"
         old = "pip" in python.packages and Version(python.python or "3") < _OLDEST_FOR_OUR_PIP
         words = [theirs, "-m", "pip"]
         if not old:
@@ -33,11 +38,18 @@ class Pip:
             words += ["--python", theirs] * (theirs != sys.executable)
         words += ["install", "--disable-pip-version-check", "--no-input", "--no-color"]
         words += ["--no-user", "--prefer-binary"]
-        uv = uv_sources()
-        words += [f"--index-url={uv.main}"] * bool(uv.main) + ["--no-index"] * uv.no_index
-        words += [f"--extra-index-url={as_url(index, Path.cwd())}" for index in indexes]
-        words += [f"--find-links={folder}" for folder in (*uv.folders, *folders)]
-        self._words, self._preferred = words, uv.others
+        uv = _ask_uv(
+            theirs, "-", "--offline", "--no-cache", "--emit-index-url", "--emit-find-links"
+        )
+        main, self._preferred, links = (
+            [_as_url(place) for place in re.findall(rf"(?m)^--{option} (.+)", uv)]
+            for option in ("index-url", "extra-index-url", "find-links")
+        )
+        # uv names no index under `no-index`. Where it names PyPI, pip's own setting holds.
+        self._main = [index for index in main if index != _PYPI]
+        words += [f"--index-url={index}" for index in self._main] if main else ["--no-index"]
+        words += [f"--extra-index-url={_as_url(index)}" for index in indexes]
+        self._words = words + [f"--find-links={folder}" for folder in (*links, *folders)]
         self._home: list[str] = []
         """The options that lead to the package's own index."""
         self._environ = os.environ | {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_QUIET": "0"}
@@ -49,7 +61,14 @@ class Pip:
         """
         ask = "--dry-run", "--no-deps", "--ignore-installed", "--pre", f"{name}===0+crashsite"
         # As in uv, a public package must not stand in for a private one of the same name.
-        for home in (*([f"--index-url={index}"] for index in self._preferred), []):
+        indexes = self._preferred + self._main
+        if (pinned := _pinned_index(self._python, name)) and pinned != _PYPI:
+            # uv leaves out the password here, which the same index in its list still has.
+            indexes = [x for x in indexes if re.sub("//[^/]*@", "//", x) == pinned] or [pinned]
+        # uv does not say which of its indexes are flat lists of files, so both forms are tried.
+        forms = ["--index-url={}"], ["--no-index", "--find-links={}"]
+        homes = [[word.format(index) for word in form] for index in indexes for form in forms]
+        for home in homes + [[]] * (indexes == self._preferred):
             done = run_tool([*self._words, *home, *ask], None, self._environ | _UNPINNED)
             lists = re.findall(r"(?:yanked versions|\(from versions): ([^)\n]*)", done.stdout)
             if not lists:
@@ -78,105 +97,46 @@ class Pip:
         self._call(("--dry-run", "--report", str(report), pin), report.parent, False)
 
     def _call(self, words: tuple[str, ...], place: Path, searched: bool) -> None:
-        everywhere = [f"--extra-index-url={index}" for index in self._preferred]
-        environ = (
-            self._environ | {SEARCH_VARIABLE: str(place.parent)} | (_UNPINNED if searched else {})
-        )
-        indexes = self._home if searched else everywhere
-        done = run_tool([*self._words, *indexes, *words], None, environ)
+        environ = self._environ | {SEARCH_VARIABLE: str(place.parent)}
+        environ |= _UNPINNED if searched else {}
+        simple = [f"--extra-index-url={index}" for index in self._preferred]
+        flat = [f"--find-links={index}" for index in self._preferred + self._main]
+        for indexes in [self._home] if searched else [simple] + [simple + flat] * bool(flat):
+            if not (done := run_tool([*self._words, *indexes, *words], None, environ)).returncode:
+                return
+        raise BuildError(f"the install failed: {error_line(done)}")
+
+
+def _ask_uv(python: str, *words: str) -> str:
+    """The requirements file that `uv pip compile` writes, under all of the user's settings."""
+    with TemporaryDirectory() as folder:
+        # Without a file of ours, uv would overwrite the one that its `output-file` names.
+        answer = Path(folder, "requirements.txt")
+        uv = [which("uv") or find_uv_bin(), "pip", "compile", "--color=never", "--no-header"]
+        done = run_tool([*uv, "--no-deps", "--python", python, "-o", str(answer), *words])
         if done.returncode:
-            raise BuildError(f"the install failed: {error_line(done)}")
+            raise UserError(f"uv could not say where packages come from: {error_line(done)}")
+        return answer.read_text(encoding="utf-8")
 
 
-class Sources(Struct):
-    main: str | None = None
-    others: list[str] = []
-    """They come before `main`, and a package is taken from the first that has it."""
-    folders: list[str] = []
-    no_index: bool = False
+def _pinned_index(python: str, name: str) -> str | None:
+    """The index, if any, to which the project's `[tool.uv.sources]` sends a package."""
+    project = _nearest("pyproject.toml")
+    if project.is_file() and b"sources" in project.read_bytes():
+        ask = str(project), "--no-build", "--emit-index-annotation", "--annotation-style=split"
+        for more in ([], ["--all-extras"], [f"--group={project}:dev"]):
+            with suppress(UserError):
+                entry = rf"(?m)^{name}==.*\n(?: .*\n)*? +# from (.+)"
+                if found := re.search(entry, _ask_uv(python, *ask, *more)):
+                    return _as_url(found[1])
+    return None
 
 
-class _Index(Struct):
-    url: str
-    default: bool = False
-    format: str = "simple"
+def _nearest(path: str) -> Path:
+    """uv prints a path as it stands in the settings, which may be those of a folder above."""
+    places = [folder / path for folder in (Path.cwd(), *Path.cwd().parents)]
+    return next(filter(Path.exists, places), places[0])
 
 
-class _Table(Struct, rename="kebab"):
-    index_url: str | None = None
-    extra_index_url: list[str] = []
-    find_links: list[str] = []
-    index: list[_Index] = []
-    no_index: bool = False
-    pip: "_Table | None" = None
-
-
-class _Tools(Struct):
-    uv: _Table | None = None
-
-
-class _Project(Struct):
-    tool: _Tools = msgspec.field(default_factory=_Tools)
-
-
-def uv_sources() -> Sources:
-    found = Sources()
-    for folder, whole in [(Path.cwd(), _from_variables()), *_from_files()]:
-        for table in filter(None, (whole.pip, whole)):
-            simple = [index for index in table.index if index.format != "flat"]
-            main = next((index.url for index in simple if index.default), table.index_url)
-            found.main = found.main or (main and as_url(main, folder))
-            others = [index.url for index in simple if not index.default] + table.extra_index_url
-            found.others += [as_url(place, folder) for place in others]
-            flat = table.find_links + [index.url for index in table.index if index not in simple]
-            found.folders += [as_url(place, folder) for place in flat]
-            found.no_index |= table.no_index
-    return found
-
-
-def as_url(place: str, folder: Path) -> str:
-    return place if "://" in place else (folder / place).resolve().as_uri()
-
-
-def _from_variables() -> _Table:
-    def values(*names: str, separator: str | None = None) -> list[str]:
-        words = (word for name in names for word in os.environ.get(name, "").split(separator))
-        return [re.sub(r"^[\w-]+=", "", word) for word in words if word]
-
-    return _Table(
-        next(iter(values("UV_DEFAULT_INDEX", "UV_INDEX_URL")), None),
-        values("UV_INDEX", "UV_EXTRA_INDEX_URL"),
-        values("UV_FIND_LINKS", separator=","),
-        no_index=_is_set("UV_NO_INDEX"),
-    )
-
-
-def _is_set(name: str) -> bool:
-    return os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
-
-
-def _from_files() -> list[tuple[Path, _Table]]:
-    """The nearest project's, then the user's and the system's."""
-    home = os.environ.get("APPDATA" if os.name == "nt" else "XDG_CONFIG_HOME")
-    folders = [Path.cwd(), *Path.cwd().parents]
-    near = (folder / name for folder in folders for name in ("uv.toml", "pyproject.toml"))
-    if named := os.environ.get("UV_CONFIG_FILE"):
-        paths = [Path(named).absolute()]
-    elif _is_set("UV_NO_CONFIG"):
-        paths = []
-    else:
-        paths = next(([path] for path in near if _read(path)), [])
-        paths += [Path(home or Path.home() / ".config") / "uv/uv.toml", Path("/etc/uv/uv.toml")]
-    return [(path.parent, table) for path in paths if (table := _read(path))]
-
-
-def _read(path: Path) -> _Table | None:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.name == "pyproject.toml":
-            return msgspec.toml.decode(text, type=_Project).tool.uv
-        return msgspec.toml.decode(text, type=_Table)
-    except OSError:
-        return None
-    except (ValueError, msgspec.DecodeError) as error:
-        raise UserError(f"{path}: {error}") from None
+def _as_url(place: str) -> str:
+    return place if "://" in place else _nearest(place).resolve().as_uri()

@@ -1,7 +1,14 @@
-"""The versions of a package between two, each installed in a folder of its own."""
+"""Install each version of a package in a folder of its own, and compare two of them."""
 
+import hashlib
 import json
+import mmap
 import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -10,46 +17,50 @@ from packaging.version import InvalidVersion, Version
 
 from crashsite.analysis.boundary import chain
 from crashsite.errors import UserError
-from crashsite.experiments.bisect.candidates import BuildError, Candidates
+from crashsite.experiments.bisect.candidates import BisectRange, Candidates, python_of
 from crashsite.experiments.bisect.git import remove
 from crashsite.experiments.bisect.index import Pip
-from crashsite.experiments.bisect.overlay import python_of
-from crashsite.experiments.bisect.wheels import differences, requirements
 from crashsite.experiments.trials.runner import Plan, Trial
-from crashsite.model import Difference
+from crashsite.experiments.trials.tools import BuildError
+from crashsite.model import Difference, Environment
+
+_NATIVE = r"\.(?:so(?:\.[\w.]+)?|dll|pyd|dylib)$"
+_COMPILERS = {
+    b"GCC: (": (rb"GCC: \([^)\0]*\) (\d[\d.]*)", "GCC"),
+    b"clang version ": (rb"clang version (\d[\d.]*)", "Clang"),
+    b"rustc version ": (rb"rustc version (\d[\d.]*)", "rustc"),
+    b"_cython_": (rb"_cython_(\d+_\d+_\d+)", "Cython"),
+}
+_VERSION_FILES = r"_*(?:version|build_?info|config|git_?\w+|about|init)\w*\.py"
+_COMMIT = r"""(?i)(?:git|commit|revision|sha)[\w-]*["']?\s*(?::\s*\w+\s*)?[=:]\s*["']g?([0-9a-f]{7,64})["']"""  # noqa: E501
+
+Facts = dict[tuple[str, str], str]
 
 
 class Releases(Candidates):
-    def __init__(
-        self,
-        good: str,
-        bad: str,
-        package: str,
-        indexes: list[str],
-        folders: list[str],
-        command: list[str],
-    ) -> None:
+    """The versions of a package between two."""
+
+    def __init__(self, span: BisectRange, package: str, command: list[str]) -> None:
         try:
             self._name = str(canonicalize_name(package.strip(), validate=True))
         except InvalidName:
             raise UserError(f"{package!r} is not a package's name") from None
-        for folder in folders:
+        for folder in span.folders:
             if ":" not in folder[2:] and not os.path.exists(folder):
                 raise UserError(f"--find-links: there is no {folder}")
         self._command, self._python = command, python_of(command)
-        self._pip = Pip(self._python, indexes, folders)
+        self._pip = Pip(self._python, span.indexes, span.folders)
         listed = self._pip.versions(self._name)
-        first, last = (self._find(text, listed) for text in (good, bad))
+        first, last = (self._find(text, listed) for text in (span.good, span.bad))
         if first >= last:
             raise UserError(f"--good {first} must be older than --bad {last}")
         early = first.is_prerelease or last.is_prerelease
         # Of a version's builds, such as +cpu and +cu128, the ends' own kind.
         builds = sorted(listed, key=lambda v: (v.local == last.local, v.local == first.local))
         chosen = {v.public: v for v in builds if not _is_other_variant(v, first, last)}
-        between = [
-            v for v in chosen.values() if first < v < last and (early or not v.is_prerelease)
-        ]
-        between = [v for v in between if v.public not in (first.public, last.public)]
+        ends = first.public, last.public
+        between = [v for v in chosen.values() if first < v < last and v.public not in ends]
+        between = [v for v in between if early or not v.is_prerelease]
         self.names = [str(version) for version in (first, *sorted(between), last)]
         self.parents, self.notes = chain(len(self.names)), []
         self._installed: set[int] = set()
@@ -119,7 +130,7 @@ class Releases(Candidates):
                 self.prepare(node, folder)
         except BuildError:
             return []
-        return differences(folder / self.names[good], folder / self.names[bad], self._python)
+        return _compare_wheels(folder / self.names[good], folder / self.names[bad], self._python)
 
 
 def _is_other_variant(version: Version, *ends: Version) -> bool:
@@ -127,3 +138,70 @@ def _is_other_variant(version: Version, *ends: Version) -> bool:
     label = version.local or ""
     named = label.isalnum() or label.startswith("rocm")
     return named and len(label) < 8 and label not in [end.local for end in ends]
+
+
+def requirements(site: Path) -> list[str]:
+    return [text for each in distributions(path=[str(site)]) for text in each.requires or ()]
+
+
+def _compare_wheels(good: Path, bad: Path, python: Environment) -> list[Difference]:
+    """Each folder has the wheel in `site-packages`, and in `needs` what had to change with it."""
+    a, b = _facts(good / "site-packages"), _facts(bad / "site-packages")
+    changed = [
+        {str(canonicalize_name(x.name)): x.version for x in distributions(path=[f"{side}/needs"])}
+        for side in (good, bad)
+    ]
+    for facts, own in zip((a, b), changed, strict=True):
+        for name in {*changed[0], *changed[1]}:
+            if version := own.get(name, python.packages.get(name)):
+                facts["installed with it", name] = version
+    keys = sorted(key for key in {*a, *b} if a.get(key) != b.get(key))
+    return [Difference(*key, a.get(key), b.get(key)) for key in keys]
+
+
+def _facts(site: Path) -> Facts:
+    found: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for text in requirements(site):
+        if (name := re.match(r"[\w.-]+", text)) and not re.search(r"\bextra *==", text):
+            found["dependency", canonicalize_name(name[0])].add(text)
+    for each in distributions(path=[str(site)]):
+        for key, value in re.findall(r"(?m)^(Tag|Generator): (.*)", each.read_text("WHEEL") or ""):
+            found["wheel", key.lower()].add(value.strip())
+        if commit := re.search(r"\+.*?(?:git|g)?([0-9a-f]{7,})", each.version):
+            found["source", "commit"].add(commit[1])
+    for path in sorted(path for path in site.rglob("*") if path.is_file()):
+        if re.search(_NATIVE, path.name):
+            # A repair tool puts a hash into the name of each library that it bundles.
+            stem = re.sub(
+                r"-[0-9a-f]{8,}|(?:\.\d+)*\.(?:cp|abi3|so|dll|pyd|dylib).*", "", path.name
+            )
+            extension = re.search(r"\.(?:cp\w*-|abi3|pyd)", path.name)
+            if extension:
+                found["extension module", stem].add(path.name)
+            else:
+                with path.open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
+                found["bundled library", stem].add(f"{path.name} (sha256 {digest})")
+            for tool, version in _built_with(path):
+                found["compiler", tool].add(version)
+        elif re.fullmatch(_VERSION_FILES, path.name) and len(path.relative_to(site).parts) <= 2:
+            text = path.read_text(encoding="utf-8", errors="replace")
+            found["source", "commit"].update(re.findall(_COMMIT, text))
+    return {key: ", ".join(sorted(values)) for key, values in found.items() if values}
+
+
+def _built_with(path: Path) -> Iterator[tuple[str, str]]:
+    with (
+        suppress(OSError, ValueError, IndexError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        if data[:2] == b"MZ":
+            linker = int.from_bytes(data[0x3C:0x40], "little") + 26
+            tool = "MSVC linker" if b"Rich" in data[:linker] else "linker"
+            yield tool, f"{data[linker]}.{data[linker + 1]}"
+        for mark, (pattern, tool) in _COMPILERS.items():
+            at = -1
+            while (at := data.find(mark, at + 1)) >= 0:
+                if match := re.match(pattern, data[at : at + 200]):
+                    yield tool, match[1].decode().replace("_", ".")

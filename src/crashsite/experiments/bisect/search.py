@@ -1,49 +1,104 @@
-"""`crashsite bisect`: make the runs that the search asks for, and say what they show."""
+"""Make the runs that the search for the first bad candidate asks for, and say what they show."""
 
+import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
+from filelock import FileLock, Timeout
+from msgspec import Struct
 from msgspec.structs import replace
+from platformdirs import user_cache_path
 
 from crashsite.analysis.bisection import Bisector
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
-from crashsite.experiments.bisect.candidates import BuildError, Candidates
+from crashsite.errors import UserError
+from crashsite.experiments.bisect.candidates import BisectRange, Candidates
 from crashsite.experiments.bisect.commits import Commits
-from crashsite.experiments.bisect.journal import JournalEntry, SearchJournal, open_journal
+from crashsite.experiments.bisect.git import remove
 from crashsite.experiments.trials.leftovers import Leftovers
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.reduction import Reduction
-from crashsite.experiments.trials.runner import (
-    OutOfBudget,
-    SearchOptions,
-    Trial,
-    TrialRunner,
-    open_runner,
-)
+from crashsite.experiments.trials.runner import OutOfBudget, SearchOptions, Trial, TrialRunner
 from crashsite.experiments.trials.stored import choose_target, recall_needs, save
 from crashsite.experiments.trials.target import Target, Verdict, describe
-from crashsite.model import Bisection, Skip, Tally
+from crashsite.experiments.trials.tools import BuildError, end_builds
+from crashsite.model import Bisection, Skip, Tally, TestId
+from crashsite.redact import Redactor
 
 BUDGET = 1000
 _SCRIPTS = (".py", ".sh", ".bat", ".ps1")
 
 
-class BisectRange(NamedTuple):
-    """What is searched."""
+class JournalEntry(Struct, omit_defaults=True):
+    """What one run or one failed build showed about a candidate."""
 
-    good: str
-    bad: str
-    repo: str | None = None
-    build: str | None = None
-    package: str | None = None
-    indexes: tuple[str, ...] = ()
-    folders: tuple[str, ...] = ()
+    node: int
+    state: str
+    """A verdict's, or `broken` where no run could be made."""
+    why: str = ""
+    form: str = ""
+    target: Target | None = None
+    """Where this run taught something about it."""
+
+
+class SearchJournal:
+    """The file of a search's runs, one JSON object on each line."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, folder / "runs.jsonl"
+        self.keep = True
+
+    def read(self) -> Iterator[JournalEntry]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            for line in file:
+                with suppress(msgspec.DecodeError):  # Cut short by a kill.
+                    yield msgspec.json.decode(line, type=JournalEntry)
+
+    def add(self, entry: JournalEntry) -> None:
+        with self._path.open("ab") as file:
+            file.write(b"\n" + msgspec.json.encode(Redactor().record(entry)))
+
+
+@contextmanager
+def open_journal(identity: object, *, restart: bool) -> Iterator[SearchJournal]:
+    """Lock a search's folder. It is outside the checkout, whose settings pytest must not find."""
+    key = hashlib.sha256(ascii((os.getcwd(), identity)).encode()).hexdigest()[:16]
+    cache = user_cache_path("crashsite", appauthor=False).resolve()
+    folder, lock = cache / key, FileLock(cache / f"{key}.lock", timeout=0)
+    try:
+        cache.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock.acquire()
+    except Timeout:
+        raise UserError("the same search is already running") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME") from None
+    journal = SearchJournal(folder)
+    try:
+        if folder.exists():
+            end_builds(folder)
+        if restart:
+            remove(folder)
+        folder.mkdir(exist_ok=True)
+        yield journal
+    except UserError:
+        journal.keep = any(True for _ in journal.read())
+        raise
+    except KeyboardInterrupt:
+        end_builds(folder)
+        raise
+    finally:
+        if not journal.keep:
+            remove(folder)
+        lock.release()
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
 
 
 def bisect(
@@ -60,22 +115,21 @@ def bisect(
     if span.package:
         from crashsite.experiments.bisect.releases import Releases
 
-        sources = list(span.indexes), list(span.folders)
-        history = Releases(span.good, span.bad, span.package, *sources, options.command)
+        history = Releases(span, span.package, options.command)
     else:
-        history = Commits(span.good, span.bad, span.repo, span.build, options.command)
+        history = Commits(span, options.command)
     # Runs of an earlier search hold only while the test is the same.
-    named = [word.partition("::")[0] for word in options.command]
+    named = [TestId(word).file for word in options.command]
     scripts = [path for path in (*named, *history.scripts) if path.endswith(_SCRIPTS)]
     versions = [(path, os.path.getmtime(path)) for path in scripts if os.path.isfile(path)]
     how = options.command, options.match, options.timeout, options.cpu, versions
     with (
         open_journal((history.names, span[2:], how), restart=restart) as journal,
-        open_runner(options, runs or BUDGET) as runner,
+        TrialRunner.open(options, runs or BUDGET) as runner,
     ):
         search = BisectSearch(options, history, journal, runner, target, rate)
         result = search.run()
-        journal.keep = search.spent
+        journal.keep = search.out_of_budget
     group = subject.id if subject else result.crash.group if result.crash else None
     if result.candidates:
         save(options, group, "bisect", result)
@@ -83,6 +137,8 @@ def bisect(
 
 
 class BisectSearch:
+    """Visits candidates until one is the culprit with enough confidence."""
+
     def __init__(
         self,
         options: SearchOptions,
@@ -92,16 +148,15 @@ class BisectSearch:
         target: Target,
         rate: float | None,
     ) -> None:
-        self._options = options
-        self._history, self._journal, self._runner, self._target = history, journal, runner, target
+        self._options, self._history, self._journal = options, history, journal
+        self._runner, self._target = runner, target
         self._course = Bisector(history.parents, rate)
         self._result = Bisection(notes=history.notes)
         self._build_seconds = self._run_seconds = 0.0
-        self.spent = self._shrunk = False
+        self.out_of_budget = self._shrunk = False
         self._leftovers: Leftovers | None = None
         self._origins: dict[str, int] = {}
         """The candidate whose run has made each file."""
-        self._hidden: set[str] = set()
 
     def run(self) -> Bisection:
         course, result = self._course, self._result
@@ -113,7 +168,7 @@ class BisectSearch:
             while (node := course.next(self._costs(), self._runner.width)) is not None:
                 self._visit(node)
         except OutOfBudget:
-            self.spent = True
+            self.out_of_budget = True
             result.notes.append(
                 f"The budget of {self._runner.budget} runs is spent. The same command goes on "
                 "from here."
@@ -184,24 +239,18 @@ class BisectSearch:
             in_tree = Path(trial.folder).is_relative_to(self._journal.folder)
             folder = self._journal.folder / "leftovers" if in_tree else trial.folder
             self._leftovers = Leftovers(self._result.notes, str(folder))
-        leftovers, stale = self._leftovers, set[str]()
-
-        def around(batch: Callable[[], list[Outcome]]) -> list[Outcome]:
-            outcomes, unwritten = leftovers.untouched(
-                lambda: leftovers.without(self._hidden, batch)
-            )
-            leftovers.learn(outcomes)
-            self._origins = dict.fromkeys(leftovers.created, node) | self._origins
-            stale.update(path for path in unwritten - self._hidden if self._origins[path] != node)
-            return outcomes
-
-        runner.around = around
+        leftovers = runner.leftovers = self._leftovers
         outcomes = runner.run(trial)
-        stale = {path for path in stale if not Path(path).is_relative_to(self._journal.folder)}
+        stale = {
+            path
+            for path in leftovers.untouched - leftovers.hidden
+            if self._origins[path] != node and not Path(path).is_relative_to(self._journal.folder)
+        }
         if stale and any(outcome.crashes for outcome in outcomes):
-            self._hidden |= stale
+            leftovers.hidden |= stale
             self._result.runs += len(outcomes)
-            return runner.run(trial)
+            outcomes = runner.run(trial)
+        self._origins = dict.fromkeys(leftovers.created, node) | self._origins
         return outcomes
 
     def _check_earlier_tests(self, outcome: Outcome, verdict: Verdict) -> Verdict:
@@ -228,28 +277,17 @@ class BisectSearch:
         trial.plan.stop_at = target.stop_at
         usual = Tally(course.crashed[course.bad], course.counted[course.bad])
         times = runs_needed(min(course.search.rate, usual.crashed / (usual.runs + 1)), 0.01)
-        leftovers = Leftovers(self._result.notes, trial.folder)
-
-        def afresh(batch: Callable[[], list[Outcome]]) -> list[Outcome]:
-            outcomes = leftovers.without(leftovers.created | self._origins.keys(), batch)
-            leftovers.learn(outcomes)
-            return outcomes
-
-        self._runner.around = afresh
-        try:
-            for outcome in self._runner.repeat(trial, times, lambda: False):
-                if (hit := target.judge(outcome)).state != "crash":
-                    usual.runs += 1
-                    continue
-                session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
-                if session:
-                    reduction = Reduction(self._runner, trial, target, session, hit)
-                    reduction.shrink(usual)
-                    target.needs = [step.node for step in reduction.before]
-                    target.needs_known = True
-                return
-        finally:
-            self._runner.around = None
+        leftovers = self._runner.leftovers = Leftovers(self._result.notes, trial.folder)
+        leftovers.hidden, leftovers.hide_created = set(self._origins), True
+        for outcome in self._runner.repeat(trial, times):
+            if (hit := target.judge(outcome)).state != "crash":
+                usual.runs += 1
+                continue
+            if session := outcome.session_of(hit.test, hit.pid):
+                reduction = Reduction(self._runner, trial, target, session, hit)
+                reduction.shrink(usual)
+                target.needs, target.needs_known = [step.node for step in reduction.before], True
+            return
 
     def _record(self, entry: JournalEntry) -> None:
         self._journal.add(entry)
@@ -261,7 +299,7 @@ class BisectSearch:
         if course.crashed[0]:
             return (
                 f"the good end {label(0)} crashes too ({course.crashed[0]} of "
-                f"{course.counted[0]} runs). Choose an older one.{self._history.doubt}"
+                f"{course.counted[0]} runs). Choose an older one.{self._history.hint}"
             )
         if course.crashed[bad]:
             return None

@@ -4,17 +4,16 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
-
-from msgspec.structs import replace
 
 from crashsite.analysis.exact import fisher
 from crashsite.diagnose import BUILT_IN, blame
 from crashsite.diagnose.same_bug import MEMORY_KINDS
-from crashsite.experiments.trials.runner import LOGS, Trial, TrialRunner
+from crashsite.experiments.trials.reduction import Baseline
+from crashsite.experiments.trials.runner import LOGS, Trial
 from crashsite.experiments.trials.target import Target
-from crashsite.model import Amplifier, Crash, Environment, NativeFrame, Tally
+from crashsite.model import Amplifier, Crash, Environment, NativeFrame
 
 _SIGNIFICANT = 0.01
 _ALLOCATOR_KINDS = (*MEMORY_KINDS, "abort", "fatal-python-error")
@@ -27,6 +26,8 @@ _ERRORS = ("InvalidWrite", "InvalidFree", "InvalidRead")
 
 
 class _Setting(NamedTuple):
+    """One amplifier: variables to set, or a flag of the plan, and where it applies."""
+
     name: str
     applies: Callable[[Environment], object] = lambda environment: True
     environ: str = ""
@@ -40,20 +41,20 @@ def _glibc(environment: Environment) -> tuple[int, ...]:
 
 
 _PERTURB = "MALLOC_PERTURB_=165 MALLOC_CHECK_=3 GLIBC_TUNABLES=glibc.malloc.tcache_count=0"
-_SETTINGS = (
+_PRELOAD, _CUDA = "LD_PRELOAD=libc_malloc_debug.so.0", "CUDA_LAUNCH_BLOCKING=1"
+_HEAP_CHECKS = (
     _Setting("Python's debug allocator", environ="PYTHONMALLOC=debug"),
     _Setting("glibc's debug allocator", lambda e: () < _glibc(e) < (2, 34), _PERTURB),
-    _Setting(
-        "glibc's debug allocator",
-        lambda e: _glibc(e) >= (2, 34),
-        f"{_PERTURB} LD_PRELOAD=libc_malloc_debug.so.0",
-    ),
+    _Setting("glibc's debug allocator", lambda e: _glibc(e) >= (2, 34), f"{_PERTURB} {_PRELOAD}"),
     _Setting(
         "the Windows debug heap",
         lambda e: (e.platform or "").startswith("Windows"),
         "CRASHSITE_DEBUG_HEAP=1",
         how="start it under a debugger, or with CRASHSITE_DEBUG_HEAP=1 under `crashsite run`",
     ),
+)
+_SETTINGS = (
+    *_HEAP_CHECKS,
     _Setting(
         "frequent garbage collection",
         plan="collect_often",
@@ -65,35 +66,26 @@ _SETTINGS = (
     _Setting(
         "synchronous CUDA launches",
         lambda e: e.gpus or any(re.match(r"nvidia-|cuda-|cupy", name) for name in e.packages),
-        "CUDA_LAUNCH_BLOCKING=1",
+        _CUDA,
     ),
 )
 
 
-def amplify(
-    runner: TrialRunner,
-    trial: Trial,
-    target: Target,
-    environment: Environment,
-    usual: Tally,
-    times: int,
-) -> Iterator[Amplifier]:
-    """Each setting's count of crashes, beside the `usual` one."""
-    gpu = any(crash.kind == "gpu-fault" for crash in target.examples)
+def amplify(baseline: Baseline, times: int) -> Iterator[tuple[Amplifier, bool]]:
+    """Try each setting up to `times` times. The flag says whether it is a check of the heap."""
+    gpu = any(crash.kind == "gpu-fault" for crash in baseline.target.examples)
     for setting in _SETTINGS:
-        if setting.applies(environment) or (gpu and "CUDA" in setting.environ):
-            yield _measure(runner, trial, target, setting, usual, times)
+        if setting.applies(baseline.environment) or (gpu and setting.environ == _CUDA):
+            yield _measure(baseline, setting, times), setting in _HEAP_CHECKS
 
 
-def _measure(
-    runner: TrialRunner, trial: Trial, target: Target, setting: _Setting, usual: Tally, times: int
-) -> Amplifier:
-    environ = dict(trial.plan.environ)
+def _measure(baseline: Baseline, setting: _Setting, times: int) -> Amplifier:
+    runner, trial, target, _, usual = baseline
+    environ = {}
     for name, _, value in (pair.partition("=") for pair in setting.environ.split()):
         theirs = os.environ.get(name) if name in ("LD_PRELOAD", "GLIBC_TUNABLES") else None
         environ[name] = f"{theirs}:{value}" if theirs else value
-    flags: dict[str, Any] = {setting.plan: True} if setting.plan else {}
-    wanted = replace(trial, plan=replace(trial.plan, environ=environ, **flags))
+    wanted = trial.changed(environ, **({setting.plan: True} if setting.plan else {}))
     found = Amplifier(name=setting.name, how=setting.how or setting.environ, crashed=0, runs=0)
     for outcome in runner.repeat(wanted, times, lambda: found.raises_rate):
         verdict = target.judge(outcome)
@@ -118,14 +110,16 @@ def _could_be(crash: Crash, target: Target) -> bool:
     )
 
 
-def under_valgrind(runner: TrialRunner, trial: Trial, environment: Environment) -> Amplifier | None:
+def under_valgrind(baseline: Baseline) -> Amplifier | None:
+    """Make one run under valgrind, to name the bad write. None if it is not installed."""
+    runner, trial, _, environment, _ = baseline
     valgrind = shutil.which("valgrind")
     if valgrind is None:
         return None
     runner.progress("looking for the bad write under valgrind, which is slow")
     # Python's own allocator hides its blocks, and a free-threaded build has no other.
     environ = {} if environment.free_threaded else {"PYTHONMALLOC": "malloc"}
-    plan = replace(trial.plan, environ=trial.plan.environ | environ, stop_at=[""])
+    plan = trial.changed(environ, stop_at=[""]).plan
     command = [valgrind, *_VALGRIND.split(), *trial.command]
     (outcome,) = runner.run(Trial(command, trial.folder, plan, ["--no-trace"]), 1)
     how = " ".join([*map("=".join, environ.items()), "valgrind -q"])

@@ -1,4 +1,4 @@
-"""A list of tests as a command that needs no crashsite."""
+"""Turn a list of tests into a shell line that runs them without crashsite."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from crashsite.diagnose import runnable
 from crashsite.experiments.trials.outcome import SessionLog
 from crashsite.experiments.trials.reduction import Step
 from crashsite.experiments.trials.runner import Plan, Trial
+from crashsite.model import TestId
 from crashsite.redact import Redactor
 
 _INCIDENTAL = r"_|PWD|OLDPWD|SHLVL|LC_CTYPE|(?:CRASHSITE|COV_CORE|TOX|PYTEST_VERSION|MAKE|MFLAGS).*"
@@ -32,7 +33,7 @@ def plain(command: list[str], session: SessionLog, steps: list[Step]) -> Trial |
     for step in steps:
         path = _shortest(step.path, launch.folder)
         if not step.is_import:
-            options.append(path + "".join(step.node.partition("::")[1:]))
+            options.append(path + step.node.removeprefix(TestId(step.node).file))
         elif step.path not in tested:
             options += [path, f"--deselect={step.node}::"] if tested else [path]
     if not tested:
@@ -40,7 +41,8 @@ def plain(command: list[str], session: SessionLog, steps: list[Step]) -> Trial |
     if sum(len(word) + 3 for word in options) > _LONGEST:
         return None
     start = len(command) - len(launch.args)
-    named = start > 0 and re.fullmatch(r"(?:-m)?py\.?test(?:\.exe)?", _name(command[start - 1]))
+    program = os.path.basename(command[start - 1]).lower() if start > 0 else ""
+    named = re.fullmatch(r"(?:-m)?py\.?test(?:\.exe)?", program)
     if named and command[start:] == launch.args:
         return Trial(command[:start] + options)
     environ = dict(launch.environ)
@@ -56,17 +58,13 @@ def plain(command: list[str], session: SessionLog, steps: list[Step]) -> Trial |
     return Trial(launch.program + options, launch.folder, Plan(environ=changed))
 
 
-def _name(word: str) -> str:
-    return os.path.basename(word).lower()
-
-
 def _shortest(path: str, folder: str) -> str:
     inside = path.startswith(folder + os.sep)
     return path[len(folder) + 1 :].replace(os.sep, "/") if inside else path
 
 
 def shell_line(trial: Trial) -> str:
-    """For sh, or on Windows for cmd."""
+    """A trial as one line for sh, or on Windows for cmd."""
     elsewhere = not os.path.samefile(trial.folder, ".")
     redactor = Redactor({**os.environ, **trial.plan.environ})
     command = [*map(runnable, redactor.command(trial.command))]

@@ -1,8 +1,7 @@
-"""`crashsite repro`: how often it crashes, the least that makes it crash, and what helps."""
+"""The steps of `repro`: measure the rate, shrink the run, and try amplifiers."""
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,15 +16,8 @@ from crashsite.experiments.repro.amplifiers import amplify, under_valgrind
 from crashsite.experiments.repro.reproducer import plain, shell_line
 from crashsite.experiments.trials.leftovers import Leftovers, shown_path
 from crashsite.experiments.trials.outcome import Outcome
-from crashsite.experiments.trials.reduction import Reduction, planned
-from crashsite.experiments.trials.runner import (
-    OutOfBudget,
-    Plan,
-    SearchOptions,
-    Trial,
-    TrialRunner,
-    open_runner,
-)
+from crashsite.experiments.trials.reduction import Baseline, Reduction, planned
+from crashsite.experiments.trials.runner import OutOfBudget, SearchOptions, Trial, TrialRunner
 from crashsite.experiments.trials.stored import choose_target, save
 from crashsite.experiments.trials.target import Verdict
 from crashsite.model import Environment, Reproduction, Tally
@@ -44,8 +36,8 @@ def repro(
     """`runs` measure the rate. `amplifiers`: None tries them where they may help."""
     search = ReproSearch(options)
     result = search.result
-    with open_runner(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as runner:
-        runner.around = search.around
+    with TrialRunner.open(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as runner:
+        runner.leftovers = search.leftovers
         try:
             search.measure(runner, runs)
             search.reduce(runner)
@@ -70,6 +62,8 @@ def _some(names: list[str]) -> str:
 
 
 class ReproSearch:
+    """The state that the steps share. Each step adds to `result`."""
+
     def __init__(self, options: SearchOptions) -> None:
         self._options = options
         self._target, subject = choose_target(options)
@@ -77,22 +71,16 @@ class ReproSearch:
         self.result = Reproduction(command=Redactor().command(options.command))
         self.first: tuple[Outcome, Verdict] | None = None
         self._environment = Environment()
-        self._trial = Trial(options.command)
+        self._trial = Trial(options.command).changed(stop_at=self._target.stop_at)
         """The least that is known to crash."""
         self._usual = Tally()
         """Its runs."""
-        self._leftovers = Leftovers(self.result.notes, os.getcwd())
+        self.leftovers = Leftovers(self.result.notes, os.getcwd())
         self._crashed_at_once = False
-        self._hides_created = self._hides_rewritten = False
 
-    def around(self, batch: Callable[[], list[Outcome]]) -> list[Outcome]:
-        """Make runs, without what earlier ones have left if that is known to be possible."""
-        left = self._leftovers
-        hidden = set(left.created if self._hides_created else ())
-        hidden.update(left.rewritten if self._hides_rewritten else ())
-        outcomes = left.without(hidden, batch)
-        left.learn(outcomes)
-        return outcomes
+    def baseline(self, runner: TrialRunner) -> Baseline:
+        """What a step after `reduce` needs to plan runs of its own."""
+        return Baseline(runner, self._trial, self._target, self._environment, self._usual)
 
     def measure(self, runner: TrialRunner, runs: int | None) -> None:
         usual, result = self._usual, self.result
@@ -104,7 +92,7 @@ class ReproSearch:
             return runs is None and (certain or usual.crashed >= _ENOUGH_CRASHES)
 
         with suppress(OutOfBudget):
-            for outcome in runner.repeat(self._whole(), runs or _MOST_RUNS, enough):
+            for outcome in runner.repeat(self._trial, runs or _MOST_RUNS, enough):
                 verdict = self._target.judge(outcome)
                 if verdict.state == "void" and self.group and (crashes := outcome.crashes):
                     # The command does crash, though not with the crash that --match names.
@@ -132,10 +120,6 @@ class ReproSearch:
         result.notes += [f"{count} of the runs {what}" for what, count in others.most_common(5)]
         result.crash = self.first[1].crash if self.first else None
 
-    def _whole(self) -> Trial:
-        self._trial.plan = Plan(stop_at=self._target.stop_at)
-        return self._trial
-
     def reduce(self, runner: TrialRunner) -> None:
         if self.first is None:
             return
@@ -145,7 +129,7 @@ class ReproSearch:
         shown = self._crashed_at_once and not self.first[0].ran_pytest
         independent = shown or self._hide_leftovers(runner)
         outcome, hit = self.first
-        session = outcome.session_of(hit.test, hit.crash.pid if hit.crash else None)
+        session = outcome.session_of(hit.test, hit.pid)
         if session is None or not (session.files or session.collected):
             result.tests = [hit.test] if hit.test else []
             return
@@ -163,15 +147,14 @@ class ReproSearch:
             failing = {r.node for r in outcome.results if r.outcome in ("failed", "xfailed")}
             result.failing = [x for x in result.tests if x in failing and x != hit.test]
             short = plain(command, session, steps)
-        changed = self._leftovers.changed_in_place()
+        changed = self.leftovers.changed_in_place()
+        self._trial = planned(whole, session, steps, self._target.stop_at)
         if not independent:
             # What made the files is no longer in the list, so the list says too little.
             result.minimal = False
-            self._trial = planned(whole, session, steps, self._target.stop_at)
         elif short and self._confirm(runner, short):
             result.reproducer, self._trial = shell_line(short), short
         else:
-            self._trial = planned(whole, session, steps, self._target.stop_at)
             result.notes.append(
                 "These tests crashed within your command, but not when named on pytest's command "
                 "line, so the whole command stands as the reproducer."
@@ -185,14 +168,14 @@ class ReproSearch:
 
     def _hide_leftovers(self, runner: TrialRunner) -> bool:
         """Have each run begin without the files of earlier ones, if it crashes without them."""
-        left = self._leftovers
-        self._hides_created = self._hides_rewritten = True
+        left = self.leftovers
+        left.hide_created = left.hide_rewritten = True
         if left.rewritten and self._crashes_without_leftovers(runner):
             return True
-        self._hides_rewritten = False  # They may be input as well.
+        left.hide_rewritten = False  # They may be input as well.
         if self._crashed_at_once or not left.created or self._crashes_without_leftovers(runner):
             return True
-        self._hides_created = False
+        left.hide_created = False
         files = [path for path in left.created if not os.path.isdir(path)] or left.created
         self.result.notes.append(
             "It crashed only with files that its own earlier runs had left, so no command is "
@@ -202,20 +185,18 @@ class ReproSearch:
 
     def _crashes_without_leftovers(self, runner: TrialRunner) -> bool:
         runner.progress("running without the files that earlier runs have left")
-        usual = self._usual
-        times = runs_needed(usual.crashed / (usual.runs + 1), 0.01)
-        while times > 0:
-            for outcome in runner.run(self._trial, times):
-                times -= 1
-                if (verdict := self._target.judge(outcome)).state == "crash":
-                    self.first = outcome, verdict
-                    return True
+        for outcome in runner.repeat(self._trial, self._runs_to_crash()):
+            if (verdict := self._target.judge(outcome)).state == "crash":
+                self.first = outcome, verdict
+                return True
         return False
+
+    def _runs_to_crash(self) -> int:
+        return runs_needed(self._usual.crashed / (self._usual.runs + 1), 0.01)
 
     def _confirm(self, runner: TrialRunner, trial: Trial) -> bool:
         trial.plan.stop_at = self._target.stop_at
-        tally = Tally()
-        times = max(10, runs_needed(self._usual.crashed / (self._usual.runs + 1), 0.01))
+        tally, usual, times = Tally(), self._usual, max(10, self._runs_to_crash())
         for outcome in runner.repeat(trial, times, lambda: tally.crashed >= _CERTAIN - 1):
             tally.runs += 1
             tally.crashed += self._target.judge(outcome).state == "crash"
@@ -223,12 +204,9 @@ class ReproSearch:
         if tally.crashed:
             self.result.confirmed = tally
             # Fewer tests may crash at another rate, and no amplifier gets the credit for that.
-            if tally.crashed * self._usual.runs > 2 * self._usual.crashed * tally.runs:
-                self._usual = tally
-            else:
-                self._usual = Tally(
-                    tally.crashed + self._usual.crashed, tally.runs + self._usual.runs
-                )
+            faster = tally.crashed * usual.runs > 2 * usual.crashed * tally.runs
+            both = Tally(tally.crashed + usual.crashed, tally.runs + usual.runs)
+            self._usual = tally if faster else both
         return bool(tally.crashed)
 
     def amplify(self, runner: TrialRunner, *, forced: bool) -> None:
@@ -238,10 +216,9 @@ class ReproSearch:
         if not (forced or rare or kind == "heap-corruption"):
             return
         times = _CERTAIN if usual.crashed == usual.runs else min(20, max(10, usual.runs))
-        for found in amplify(runner, self._trial, self._target, self._environment, usual, times):
+        suspect = kind == "heap-corruption" or (forced and kind in (None, *MEMORY_KINDS))
+        for found, checks_heap in amplify(baseline := self.baseline(runner), times):
             result.amplifiers.append(found)
-        heap = any(a.raises_rate and "debug" in a.name for a in result.amplifiers)
-        suspect = kind == "heap-corruption" or heap or (forced and kind in (None, *MEMORY_KINDS))
-        if suspect and not self._options.cpu:
-            checked = under_valgrind(runner, self._trial, self._environment)
-            result.amplifiers += [checked] if checked else []
+            suspect |= checks_heap and found.raises_rate
+        if suspect and not self._options.cpu and (checked := under_valgrind(baseline)):
+            result.amplifiers.append(checked)

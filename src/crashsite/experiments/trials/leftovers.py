@@ -31,7 +31,7 @@ _MOST_ENTRIES = 50_000
 
 
 class FolderListing:
-    """What a folder held at one time, short of environments and the caches of tools."""
+    """What a folder held at one time, without environments and the caches of tools."""
 
     def __init__(self, root: str) -> None:
         self._folders: dict[str, set[str]] = {}
@@ -84,7 +84,7 @@ class FolderListing:
 
 
 class Leftovers:
-    """What the runs in a folder have written, there or elsewhere."""
+    """Follows the files that runs write, and hides chosen ones from later runs."""
 
     def __init__(self, notes: list[str], folder: str) -> None:
         self._notes, self._place = notes, Path(folder, home.FOLDER, "set-aside")
@@ -93,7 +93,21 @@ class Leftovers:
         self.created: set[str] = set()
         self.rewritten: set[str] = set()
         """Files from before the search that a run has written anew, as an earlier run may have."""
+        self.hidden: set[str] = set()
+        """Files that are set aside for each run, as are those that the next two flags choose."""
+        self.hide_created = self.hide_rewritten = False
+        self.untouched: set[str] = set()
+        """The files of earlier runs that the latest runs did not write."""
         self._known: set[str] = set()
+
+    def follow(self, run: Callable[[], list[Outcome]]) -> list[Outcome]:
+        """Make runs without the hidden files, and note what they write."""
+        before = {path: _stamp(path) for path in self.created if _is_file(path)}
+        hidden = self.hidden.union(self.created if self.hide_created else ())
+        outcomes = self.without(hidden.union(self.rewritten if self.hide_rewritten else ()), run)
+        self.untouched = {path for path, stamp in before.items() if _stamp(path) == stamp}
+        self.learn(outcomes)
+        return outcomes
 
     def learn(self, outcomes: list[Outcome]) -> None:
         self.created |= self._listing.added()
@@ -107,12 +121,6 @@ class Leftovers:
             elif existed and how == trial.REPLACES and os.path.isfile(path):
                 self.rewritten.add(os.path.realpath(path))
         self.created = {path for path in self.created if os.path.lexists(path)}
-
-    def untouched(self, run: Callable[[], list[Outcome]]) -> tuple[list[Outcome], set[str]]:
-        """Make runs, and also return the files of earlier runs that they have not written."""
-        before = {path: _stamp(path) for path in self.created if _is_file(path)}
-        outcomes = run()
-        return outcomes, {path for path, stamp in before.items() if _stamp(path) == stamp}
 
     def changed_in_place(self) -> list[str]:
         """Files of the user's that runs have changed or removed. They are left as they are."""

@@ -24,6 +24,8 @@ class Invocation(Struct):
 
 
 class PhaseResult(NamedTuple):
+    """How one phase of one test ended."""
+
     node: str
     phase: str
     outcome: str
@@ -32,6 +34,8 @@ class PhaseResult(NamedTuple):
 
 
 class SessionLog(Struct):
+    """What one pytest session collected and started."""
+
     number: int
     launch: Invocation | None = None
     files: dict[str, str] = {}
@@ -54,6 +58,8 @@ class Trace(Struct):
 
 
 class Outcome(Struct):
+    """All that one run of the command showed."""
+
     findings: Findings
     seconds: float
     last_line: str
@@ -74,6 +80,15 @@ class Outcome(Struct):
     def started(self) -> list[str]:
         lists = (tests for session in self.sessions.values() for tests in session.started.values())
         return [test for tests in lists for test in tests]
+
+    @property
+    def collected(self) -> list[str]:
+        return [test for session in self.sessions.values() for test in session.collected]
+
+    @property
+    def files(self) -> list[str]:
+        """The node ids of the test files that were imported."""
+        return [file for session in self.sessions.values() for file in session.files.values()]
 
     @property
     def ran_pytest(self) -> bool:

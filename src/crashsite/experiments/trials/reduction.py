@@ -1,17 +1,26 @@
-"""From a pytest run that crashed to the few tests, and the parameters, that make it crash."""
+"""Shrink a pytest run that crashed to the few tests and parameters that make it crash."""
 
 from collections import Counter
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from crashsite.analysis.shrink import Shrinker, deciding_parameters
 from crashsite.experiments.trials.outcome import Outcome, SessionLog
 from crashsite.experiments.trials.runner import Trial, TrialRunner
 from crashsite.experiments.trials.target import Target, Verdict
-from crashsite.model import Tally
+from crashsite.model import Environment, Tally, TestId
 
 _MOST_CASES = 200
+
+
+class Baseline(NamedTuple):
+    """The smallest run that is known to crash. A later step of `repro` makes variants of it."""
+
+    runner: TrialRunner
+    trial: Trial
+    target: Target
+    environment: Environment
+    usual: Tally
+    """How often it crashes as it is."""
 
 
 class Step(NamedTuple):
@@ -25,29 +34,22 @@ class Step(NamedTuple):
 def planned(whole: Trial, session: SessionLog, steps: list[Step], stop_at: list[str]) -> Trial:
     paths = {step.path for step in steps}
     files = [path for path in session.files if path in paths]
-    plan = replace(
-        whole.plan,
-        session=session.number,
-        files=files + sorted(paths.difference(files)),
-        tests=[step.node for step in steps if not step.is_import],
-        stop_at=stop_at,
-    )
-    return replace(whole, plan=plan)
+    files += sorted(paths.difference(files))
+    tests = [step.node for step in steps if not step.is_import]
+    return whole.changed(session=session.number, files=files, tests=tests, stop_at=stop_at)
 
 
 class Reduction:
+    """The shortest list of steps that is known to crash, and the search for a shorter one."""
+
     def __init__(
         self, runner: TrialRunner, whole: Trial, target: Target, session: SessionLog, hit: Verdict
     ) -> None:
         self._runner, self._whole, self._target, self.session = runner, whole, target, session
         self._repeats = 1
-        self._take(session, hit)
-
-    def _take(self, session: SessionLog, hit: Verdict) -> None:
-        """The steps that led to a crash: each import, and then each test of its process."""
-        pid = hit.crash.pid if hit.crash else None
+        # The steps that led to the crash: each import, and then each test of its process.
         lists = session.started.values()
-        tests = session.started.get(pid or 0) or next((x for x in lists if hit.test in x), None)
+        tests = session.started.get(hit.pid or 0) or next((x for x in lists if hit.test in x), None)
         if tests is None:
             tests = [test for each in lists for test in each]
         steps = [Step(node, path, True) for path, node in session.files.items()]
@@ -104,7 +106,7 @@ class Reduction:
         victim = self.victim[0].node if self.victim else ""
         if victim not in self.session.parameters:
             return {}
-        function, values = victim.partition("[")[0], dict(self.session.parameters)
+        function, values = TestId(victim).function, dict(self.session.parameters)
         taken = {step.node for step in self.steps}
         cases = [x for x in self.session.collected if x.startswith(f"{function}[")]
         pending = [case for case in cases if case not in taken][:_MOST_CASES]

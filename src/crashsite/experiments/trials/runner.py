@@ -1,4 +1,4 @@
-"""Make runs: each is a `crashsite run` of its own, here or on a cluster, within a budget."""
+"""Plan runs of the command, and make them. Each is a `crashsite run`, here or on a cluster."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from crashsite.agent import protocol, trial
 from crashsite.errors import UserError
 from crashsite.executors import executor
+from crashsite.experiments.trials.leftovers import Leftovers
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.model import Findings
 from crashsite.redact import Redactor, remember
@@ -30,7 +31,7 @@ _running: set[subprocess.Popen[bytes]] = set()
 
 
 class SearchOptions(NamedTuple):
-    """What all three commands take."""
+    """The options that `repro`, `bisect` and `verify` share."""
 
     command: list[str]
     match: str | None = None
@@ -67,11 +68,18 @@ class Plan(Struct, kw_only=True):
 
 
 class Trial(Struct):
+    """A run that is planned but not yet made."""
+
     command: list[str]
     folder: str = msgspec.field(default_factory=os.getcwd)
     plan: Plan = msgspec.field(default_factory=Plan)
     options: list[str] | None = None
-    """For `crashsite run`, in place of the user's."""
+    """Options for `crashsite run`, in place of the user's."""
+
+    def changed(self, environ: dict[str, str] | None = None, **plan: Any) -> "Trial":
+        """A copy with more environment variables, and other values for fields of its plan."""
+        environ = self.plan.environ | (environ or {})
+        return replace(self, plan=replace(self.plan, environ=environ, **plan))
 
 
 class OutOfBudget(Exception):
@@ -79,13 +87,26 @@ class OutOfBudget(Exception):
 
 
 class TrialRunner:
+    """Makes the runs of one search, several at once, until its budget is used up."""
+
     def __init__(self, options: SearchOptions, pool: Executor, width: int, budget: int) -> None:
         self.width, self.budget, self.runs = width, budget, 0
         self.progress, self._pool = options.progress, pool
-        self.around: Callable[[Callable[[], list[Outcome]]], list[Outcome]] | None = None
-        """Makes each batch of runs, where the files that they write are to be followed."""
+        self.leftovers: Leftovers | None = None
+        """Set this to follow the files that runs write."""
         self._options = [f"--timeout={options.timeout}"] if options.timeout else []
         self._options += [f"--cpu={options.cpu}"] if options.cpu else []
+
+    @classmethod
+    @contextmanager
+    def open(cls, options: SearchOptions, budget: int) -> Iterator["TrialRunner"]:
+        width = options.jobs or (_CLUSTER_JOBS if options.scheduler else 1)
+        try:
+            with executor(width, options.scheduler) as pool:
+                yield cls(options, pool, width, budget)
+        finally:
+            _end_runs()
+            options.progress("")
 
     def run(self, wanted: Trial, most: int | None = None) -> list[Outcome]:
         """As many runs at once as the user allows, and no more than `most`."""
@@ -93,7 +114,7 @@ class TrialRunner:
         if count <= 0:
             raise OutOfBudget
         options = self._options if wanted.options is None else wanted.options
-        wanted = replace(wanted, plan=replace(wanted.plan, follow_writes=bool(self.around)))
+        wanted = wanted.changed(follow_writes=bool(self.leftovers))
 
         def batch() -> list[Outcome]:
             futures = [self._pool.submit(run_trial, wanted, options) for _ in range(count)]
@@ -103,28 +124,19 @@ class TrialRunner:
                 _end_runs()
                 raise
 
-        outcomes = self.around(batch) if self.around else batch()
+        outcomes = self.leftovers.follow(batch) if self.leftovers else batch()
         remember(secret for outcome in outcomes for secret in outcome.secrets)
         self.runs += count
         return outcomes
 
-    def repeat(self, wanted: Trial, times: int, enough: Callable[[], bool]) -> Iterator[Outcome]:
-        """`enough` is asked between batches, so that no finished run goes unread."""
+    def repeat(
+        self, wanted: Trial, times: int, enough: Callable[[], bool] = lambda: False
+    ) -> Iterator[Outcome]:
+        """Make up to `times` runs. `enough` is asked between batches, so that none goes unread."""
         while times > 0 and not enough():
             outcomes = self.run(wanted, times)
             times -= len(outcomes)
             yield from outcomes
-
-
-@contextmanager
-def open_runner(options: SearchOptions, budget: int) -> Iterator[TrialRunner]:
-    width = options.jobs or (_CLUSTER_JOBS if options.scheduler else 1)
-    try:
-        with executor(width, options.scheduler) as pool:
-            yield TrialRunner(options, pool, width, budget)
-    finally:
-        _end_runs()
-        options.progress("")
 
 
 def _end_runs() -> None:
@@ -133,6 +145,7 @@ def _end_runs() -> None:
 
 
 def run_trial(wanted: Trial, options: list[str]) -> Outcome:
+    """Make one run. Its outcome has no status if the command could not be started."""
     if not os.path.isdir(wanted.folder):
         return Outcome(Findings(), 0, f"there is no folder {wanted.folder}")
     with tempfile.TemporaryDirectory(prefix="crashsite-trial", ignore_cleanup_errors=True) as name:
@@ -155,7 +168,10 @@ def run_trial(wanted: Trial, options: list[str]) -> Outcome:
             _running.add(process)
             status = process.wait()
             _running.remove(process)
-            remember(secrets := _secrets(folder))
+            packed = (
+                (folder / trial.SECRETS).read_bytes() if (folder / trial.SECRETS).exists() else b""
+            )
+            remember(secrets := [x for found, _ in protocol.unpack(packed) for x in found])
             output.seek(max(0, output.seek(0, os.SEEK_END) - (1 << 16)))
             said = last_line(output.read().decode(errors="replace"))
         report = folder / "crashes.json"
@@ -164,7 +180,7 @@ def run_trial(wanted: Trial, options: list[str]) -> Outcome:
             findings = msgspec.json.decode(report.read_bytes(), type=Findings)
         if findings.exit_status is None:
             said = said.removeprefix("crashsite: ")
-            if status == 2 and not said.startswith("cannot run '"):
+            if status == 2:
                 raise UserError(said)
         outcome = Outcome(findings, monotonic() - started, said, secrets=secrets)
         outcome.read_tests(folder)
@@ -172,15 +188,6 @@ def run_trial(wanted: Trial, options: list[str]) -> Outcome:
             with log.open(encoding="utf-8", errors="replace") as file:
                 outcome.logs.append(file.read(_LONGEST_LOG))
         return outcome
-
-
-def _secrets(folder: Path) -> list[str]:
-    path = folder / trial.SECRETS
-    return (
-        [x for found, _ in protocol.unpack(path.read_bytes()) for x in found]
-        if path.exists()
-        else []
-    )
 
 
 def last_line(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What the searches read from the store, and leave in it."""
+"""Look up recorded crashes in the store, and save the results of searches there."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from crashsite.errors import UserError
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.runner import SearchOptions
 from crashsite.experiments.trials.target import Target, among
-from crashsite.model import Subject
+from crashsite.model import Findings, Subject, TestId
 from crashsite.redact import Redactor
 from crashsite.store import Store, default_path, open_store
 
@@ -61,24 +61,23 @@ def guess_subject(options: SearchOptions, outcome: Outcome | None) -> Subject | 
     with existing_store(options) as store:
         if store is None:
             return None
-        overview, sessions = store.overview(), list(outcome.sessions.values()) if outcome else []
+        outcome = outcome or Outcome(Findings(), 0, "")
+        overview, started, files = store.overview(), outcome.started, outcome.files
         tests = defaultdict(list)
-        started = outcome.started if outcome else []
-        for test in {*started, *(test for session in sessions for test in session.collected)}:
-            tests[_function(test)].append(test)
-        files = [file for session in sessions for file in session.files.values()]
+        for test in {*started, *outcome.collected}:
+            tests[TestId(test).method].append(test)
         name = _job_name(options)
         modules = {test.rsplit(".", 2)[0] for test in started if "::" not in test}
 
         def closeness(group: str, seen: list[str]) -> tuple[bool, ...]:
             jobs = [occurrence.job.name for occurrence in store.occurrences(group)]
             signs = (
-                any(among(test, [each]) for each in seen for test in tests[_function(each)]),
+                any(among(test, [each]) for each in seen for test in tests[TestId(each).method]),
                 name in jobs,
-                any(among(file, [test.partition("::")[0] for test in seen]) for file in files)
+                any(among(file, [TestId(test).file for test in seen]) for file in files)
                 or any(test.rsplit(".", 2)[0] in modules for test in seen),
                 bool(files) and not seen and any("pytest" in (job or "") for job in jobs),
-                len(overview.groups) == 1 and not (sessions and seen),
+                len(overview.groups) == 1 and not (outcome.sessions and seen),
             )
             # A child may be meant to die, so any other crash of the command comes first.
             own = any(signs[:2]) and store.subject(group, overview).crash.role != "child"
@@ -101,10 +100,6 @@ def seen_under(options: SearchOptions) -> list[Subject]:
             if group.tests and any(each.job.name == name for each in store.occurrences(group.id))
         ]
         return [store.subject(each, overview) for each in ids[:_MOST_SUBJECTS]]
-
-
-def _function(test: str) -> str:
-    return re.split(r"::|\.", test.partition("[")[0])[-1]
 
 
 def _job_name(options: SearchOptions) -> str:

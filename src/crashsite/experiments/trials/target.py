@@ -9,7 +9,7 @@ from msgspec import Struct
 from crashsite.agent import trial
 from crashsite.diagnose.same_bug import has_id, related, same
 from crashsite.experiments.trials.outcome import Outcome, PhaseResult
-from crashsite.model import Crash, Reproduction, Subject
+from crashsite.model import Crash, Reproduction, Subject, TestId
 from crashsite.redact import Redactor, is_masked_test
 
 _NO_RUN = {125: "status 125", 126: "not executable", 127: "command not found"}
@@ -17,6 +17,8 @@ _MISSING = ("ImportError", "ModuleNotFoundError")
 
 
 class Verdict(NamedTuple):
+    """What one run says about the target."""
+
     state: Literal["crash", "clean", "other", "void"]
     """`other`: the test ran and failed in another way. `void`: it never ran."""
     why: str = ""
@@ -25,8 +27,14 @@ class Verdict(NamedTuple):
     crash: Crash | None = None
     test: str | None = None
 
+    @property
+    def pid(self) -> int | None:
+        return self.crash.pid if self.crash else None
+
 
 class Target(Struct):
+    """The crash that a search looks for, and the tests that it is known to need."""
+
     mode: str = "group"
     """`group`, `family`, `crash` or `failure`."""
     ids: list[str] = []
@@ -105,8 +113,7 @@ class Target(Struct):
     def newly_failing(self, outcome: Outcome) -> list[PhaseResult]:
         """Tests that passed before the crash and do not now, while it may need any of them."""
         earlier = set() if self.needs_known else set(self.passed_before)
-        files = {test.partition("::")[0] for test in earlier}
-        earlier |= files
+        earlier |= {TestId(test).file for test in earlier}
         return [r for r in _results(outcome) if r.outcome != "passed" and r.node in earlier]
 
     def _seen_in(self, test: str | None, phase: str | None) -> None:
@@ -147,13 +154,11 @@ class Target(Struct):
 
     def _missing_prerequisite(self, outcome: Outcome) -> str | None:
         """What is collected must get its turn. A test that is gone may be the fix, or too new."""
-        sessions = outcome.sessions.values()
-        started = outcome.started
-        collected = [test for session in sessions for test in session.collected]
+        started, collected = outcome.started, outcome.collected
         if not self.tests and not outcome.crashes and (left := set(collected) - set(started)):
             return f"pytest stopped before {min(left)}"
         for need in self.needs:
-            names = need, need.partition("::")[0]
+            names = need, TestId(need).file
             own = [
                 r for r in _results(outcome) if r.node in names or is_masked_test(r.node, [need])
             ]
@@ -172,8 +177,7 @@ class Target(Struct):
         """Whether the run got as far as the crash would."""
         unimported = [r for r in own if r.phase == "collection"]
         if self.phase == "collection":
-            files = [file for s in outcome.sessions.values() for file in s.files.values()]
-            tried = any(not self.tests or among(file, self.tests) for file in files)
+            tried = any(not self.tests or among(file, self.tests) for file in outcome.files)
             return tried and not any(map(_never_began, unimported))
         if not self.tests and any(r.outcome != "skipped" for r in unimported):
             return False  # With no test to go by, the crash may be in what was left out.

@@ -14,6 +14,10 @@ SEARCH_VARIABLE = "CRASHSITE_SEARCH"
 """Set for each build, to the search's folder."""
 
 
+class BuildError(Exception):
+    """A build or an install failed. The text says why."""
+
+
 def run_tool(
     command: str | list[str], folder: Path | None = None, environ: dict[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
@@ -33,6 +37,19 @@ def run_tool(
 def error_line(done: subprocess.CompletedProcess[str]) -> str:
     errors = re.findall(r"(?im)^(?!.*Ignored the following).*\berror\b ?:.*", done.stdout)
     return last_line(errors[0] if errors else done.stdout)
+
+
+def run_build(
+    line: str, folder: Path | None = None, environ: dict[str, str] | None = None, hint: str = ""
+) -> None:
+    """Run the user's `--build` line. `hint` is added to the error if a command is not found."""
+    try:
+        done = run_tool(line, folder, environ)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise BuildError(f"the build could not start: {error}") from None
+    if done.returncode:
+        said = error_line(done) + hint * (done.returncode == 127)
+        raise BuildError(f"the build failed with status {done.returncode}: {said}".strip(": "))
 
 
 def end_builds(folder: Path) -> None:

@@ -1,36 +1,17 @@
-"""`crashsite verify`: run until a crash that is still there would have shown."""
+"""Run the command until a crash that is still there would have shown."""
 
 from crashsite.analysis.exact import upper_bound
 from crashsite.analysis.machines import obstacles
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose.same_bug import same
 from crashsite.errors import UserError
+from crashsite.experiments.trials import stored
 from crashsite.experiments.trials.outcome import Outcome
-from crashsite.experiments.trials.runner import (
-    OutOfBudget,
-    Plan,
-    SearchOptions,
-    Trial,
-    TrialRunner,
-    open_runner,
-)
-from crashsite.experiments.trials.stored import (
-    choose_target,
-    guess_subject,
-    save,
-    seen_under,
-    was_seen_under,
-)
+from crashsite.experiments.trials.runner import OutOfBudget, SearchOptions, Trial, TrialRunner
 from crashsite.experiments.trials.target import Target, Verdict, among, describe
-from crashsite.experiments.trials.tools import error_line, run_tool
-from crashsite.experiments.verify.reach import (
-    CrashPath,
-    first_missing_test,
-    left_out,
-    other_failures,
-    unmet_condition,
-)
-from crashsite.model import Crash, Environment, Reproduction, Subject, Verification
+from crashsite.experiments.trials.tools import BuildError, run_build
+from crashsite.experiments.verify import reach
+from crashsite.model import Crash, Environment, Reproduction, Subject, TestId, Verification
 from crashsite.redact import MASK, Redactor
 
 _UNKNOWN_RATE = 0.1
@@ -46,25 +27,28 @@ def verify(
     check = FixCheck(options, rate)
     if build:
         options.progress("building")
-        done = run_tool(build)
-        options.progress("")
-        if done.returncode:
-            reason = f"the build failed with status {done.returncode}: {error_line(done)}"
-            return Verification(rate=rate, reason=reason.strip(": "))
-    with open_runner(options, runs or _BUDGET) as runner:
+        try:
+            run_build(build)
+        except BuildError as error:
+            return Verification(rate=rate, reason=str(error))
+        finally:
+            options.progress("")
+    with TrialRunner.open(options, runs or _BUDGET) as runner:
         try:
             check.run(runner, runs)
         except OutOfBudget:
-            check.spent = True
+            check.out_of_budget = True
     result = check.conclude()
-    save(options, result.group, "verify", result)
+    stored.save(options, result.group, "verify", result)
     return result
 
 
 class FixCheck:
+    """Counts the clean runs that got to the code which crashed."""
+
     def __init__(self, options: SearchOptions, rate: float | None) -> None:
         self._options = options
-        self._target, self._subject = choose_target(options)
+        self._target, self._subject = stored.choose_target(options)
         if options.match is None:
             self._target.mode = "crash"
         self._result = Verification(rate=rate)
@@ -73,18 +57,18 @@ class FixCheck:
         self._voids = 0
         self._skipped: list[str] = []
         self._needed: list[str] = []
-        self._siblings = seen_under(options) if options.match is None else []
+        self._siblings = stored.seen_under(options) if options.match is None else []
         """With no --match, the command's other crashes must be gone too."""
-        self._path: CrashPath | None = None
+        self._path: reach.CrashPath | None = None
         self._same_command = self._reached = self._failed = False
         self._missed = ""
         """Why the traced runs so far did not get to the crash, while none has."""
-        self.spent = False
+        self.out_of_budget = False
 
     def run(self, runner: TrialRunner, runs: int | None) -> None:
         result = self._result
         # The first run shows which tests there are, and so which recorded crash is meant.
-        guess = self._subject or guess_subject(self._options, None)
+        guess = self._subject or stored.guess_subject(self._options, None)
         (first,) = runner.run(self._trial(guess), 1)
         if first.status is None:
             raise UserError(first.last_line)
@@ -114,18 +98,20 @@ class FixCheck:
         return bool(self._path and not self._reached and not self._missed)
 
     def _trial(self, traced: Subject | None) -> Trial:
-        plan = Plan(stop_at=self._target.stop_at)
+        trial = Trial(self._options.command).changed(stop_at=self._target.stop_at)
         if traced:
             subjects = [traced, *self._siblings]
-            plan.trace = [x for each in subjects for x in CrashPath(each.crash).functions]
+            trial.plan.trace = [
+                x for each in subjects for x in reach.CrashPath(each.crash).functions
+            ]
             # A fixture, a thread or a child may have been started under another test.
             if all(_is_within_its_test(each.crash) for each in subjects):
                 tests = [test for each in subjects for test in each.trend.tests]
-                plan.trace_in = [x.partition("[")[0] if MASK in x else x for x in tests]
-        return Trial(self._options.command, plan=plan)
+                trial.plan.trace_in = [TestId(x).function if MASK in x else x for x in tests]
+        return trial
 
     def _recall(self, outcome: Outcome) -> None:
-        subject = self._subject = self._subject or guess_subject(self._options, outcome)
+        subject = self._subject = self._subject or stored.guess_subject(self._options, outcome)
         if subject is None:
             return
         result = self._result
@@ -135,8 +121,8 @@ class FixCheck:
         repro = subject.result("repro", Reproduction)
         same_command = repro and repro.command == Redactor().command(self._options.command)
         self._needed = [] if same_command else self._target.needs
-        self._same_command = bool(same_command) or was_seen_under(self._options, subject)
-        path = CrashPath(subject.crash)
+        self._same_command = bool(same_command) or stored.was_seen_under(self._options, subject)
+        path = reach.CrashPath(subject.crash)
         self._path = path if path.frames else None
         if result.rate is None:
             result.rate, source = _recorded_rate(subject, repro, alone=bool(same_command))
@@ -197,13 +183,13 @@ class FixCheck:
         failed = verdict.state == "other"
         if not tests and not outcome.ran_pytest and outcome.status:
             failed, verdict = True, Verdict("other", verdict.why or f"status {outcome.status}")
-        if absent := first_missing_test(self._needed, outcome):
+        if absent := reach.first_missing_test(self._needed, outcome):
             return Verdict("void", f"repro found that it needs {absent}, which never ran")
         if unchecked := self._unchecked_sibling(outcome):
             return Verdict("void", unchecked)
         if subject is None:
             return Verdict("void", verdict.why) if failed and not outcome.ran_pytest else verdict
-        broken = other_failures(outcome, tests)
+        broken = reach.other_failures(outcome, tests)
         if tests and broken and not self._target.needs_known:
             self._result.notes.append(
                 f"{broken[0].node} failed. If the crash needs that test, these runs show nothing."
@@ -219,7 +205,9 @@ class FixCheck:
         if tests and not outcome.sessions and not self._same_command:
             return Verdict("void", f"{tests[0]} never ran")
         if not tests and outcome.sessions and not self._target.needs_known:
-            if gap := unmet_condition(subject.crash, outcome, same_command=self._same_command):
+            if gap := reach.unmet_condition(
+                subject.crash, outcome, same_command=self._same_command
+            ):
                 return Verdict("void", f"the crash was in no one test, so all must pass, but {gap}")
         elif not (outcome.sessions or self._same_command):
             self._result.notes.append("Nothing shows that this command runs the code that crashed.")
@@ -230,7 +218,7 @@ class FixCheck:
         sessions = outcome.sessions.values()
         known = outcome.started + [x for s in sessions for x in (*s.collected, *s.deselected)]
         for each in self._siblings:
-            target, path = Target("crash"), CrashPath(each.crash)
+            target, path = Target("crash"), reach.CrashPath(each.crash)
             target.expect(each)
             if each.id == self._result.group or each.crash.role == "child":
                 continue
@@ -239,27 +227,27 @@ class FixCheck:
             verdict = target.judge(outcome)
             why = verdict.why if verdict.state == "void" or not path.frames else None
             if not why and outcome.traced and path.frames:
-                reach = path.follow(outcome, failed=verdict.state == "other")
-                why = None if reach.state == "reached" else Redactor().text(reach.why)
+                found = path.follow(outcome, failed=verdict.state == "other")
+                why = None if found.state == "reached" else Redactor().text(found.why)
             if why:
                 return f"the command also had the crash {each.id}, and {why}; --match names one"
         return None
 
-    def _follow(self, path: CrashPath, outcome: Outcome, verdict: Verdict) -> Verdict:
+    def _follow(self, path: reach.CrashPath, outcome: Outcome, verdict: Verdict) -> Verdict:
         failed = verdict.state == "other"
         self._failed |= failed
-        reach = path.follow(outcome, failed=failed)
-        if reach.unexplained and (gap := self._fewer_tests(outcome)):
+        found = path.follow(outcome, failed=failed)
+        if found.unexplained and (gap := self._fewer_tests(outcome)):
             return Verdict("void", f"the call that crashed was not made, and {gap}")
-        if reach.state == "reached":
+        if found.state == "reached":
             self._reached, self._missed = True, ""
-            self._result.notes += [reach.why] if reach.why else []
+            self._result.notes += [found.why] if found.why else []
             return verdict
-        why = Redactor().text(reach.why)
+        why = Redactor().text(found.why)
         if failed:
             return Verdict("void", f"{why} ({verdict.why})")
         guessed = self._options.match is None and not (self._same_command or outcome.sessions)
-        if reach.state == "absent" and guessed and not self._target.tests:
+        if found.state == "absent" and guessed and not self._target.tests:
             self._result.notes.append(f"The store's crash is not this command's: {why}.")
             self._subject = self._path = self._result.group = None
         elif not self._reached:
@@ -271,11 +259,11 @@ class FixCheck:
         subject, tests = self._subject, self._target.tests
         if not (subject and tests and outcome.ran_pytest) or self._target.needs_known:
             return None
-        if failed := other_failures(outcome, tests):
+        if failed := reach.other_failures(outcome, tests):
             return f"another test failed ({describe(failed[0])})"
         names = (each.job.name or "" for each in subject.occurrences)
         command = next((name for name in names if "pytest" in name), None)
-        return left_out(command, outcome) if command and not self._same_command else None
+        return reach.left_out(command, outcome) if command and not self._same_command else None
 
     def conclude(self) -> Verification:
         result = self._result
@@ -309,7 +297,7 @@ class FixCheck:
             )
         elif self._missed:
             result.reason = self._missed
-        elif self.spent and result.runs:
+        elif self.out_of_budget and result.runs:
             wanted = runs_needed(result.rate or _UNKNOWN_RATE)
             result.reason = f"the budget allowed {clean}, and it takes {wanted}; raise --runs"
         else:

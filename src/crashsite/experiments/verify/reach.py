@@ -1,4 +1,4 @@
-"""Whether a run got to the Python lines at which a recorded crash happened.
+"""Decide whether a run had the tests, and got to the Python lines, of a recorded crash.
 
 The recorded stack is followed from the user's outermost frame inwards. Each line is found again
 by its hash, so it may have moved. A line that is gone was removed by the fix.
@@ -15,7 +15,7 @@ from crashsite.agent.trial import file_name
 from crashsite.environment.source import frame_key, hash_file, hash_line, read_source
 from crashsite.experiments.trials.outcome import Outcome, PhaseResult, Trace
 from crashsite.experiments.trials.target import among, describe
-from crashsite.model import Crash, PythonFrame
+from crashsite.model import Crash, PythonFrame, TestId
 
 _INSTALLED = r"[\\/](?:lib(?:64)?[\\/]python[\d.]+t?|Lib|(?:site|dist)-packages|bin|Scripts)[\\/]"
 _NO_FIXED_PLACE = ("timeout", "killed", "exception", "stack-overflow")
@@ -28,6 +28,8 @@ _MOST_FRAMES = 30
 
 
 class Reach(NamedTuple):
+    """How far a run got along the recorded stack."""
+
     state: Literal["reached", "missed", "absent"]
     """`absent`: no function of the recorded stack ran at all."""
     why: str = ""
@@ -46,7 +48,7 @@ class CrashPath:
             for frame in dict.fromkeys(reversed(crash.python_stack))
             if not frame.file.startswith("<") and re.fullmatch(r"\w+|<module>", frame.function)
         ]
-        test = re.split(r"::|\.", (crash.test or "").partition("[")[0])[-1]
+        test = TestId(crash.test).method
         starts = [at for at, frame in enumerate(frames) if frame.function == test]
         starts += [at for at, frame in enumerate(frames) if not re.search(_INSTALLED, frame.file)]
         self._test_file = next((f.file for f in frames if f.function == test), None)
@@ -262,7 +264,7 @@ def left_out(command: str, outcome: Outcome, *, same_command: bool = False) -> s
     names = [at for at, word in enumerate(words) if os.path.basename(word).startswith("pytest")]
     arguments = words[names[0] + 1 :] if names else []
     selects = any(word.startswith(("-k", "-m", "--deselect")) for word in arguments)
-    theirs = [word for word in arguments if os.path.exists(word.partition("::")[0])] or ["."]
+    theirs = [word for word in arguments if os.path.exists(TestId(word).file)] or ["."]
     for session in outcome.sessions.values():
         if session.deselected and not (selects and same_command):
             return f"{session.deselected[0]} was deselected"
@@ -292,6 +294,5 @@ def _test_files(target: str) -> Iterator[str]:
 
 def first_missing_test(needed: list[str], outcome: Outcome) -> str | None:
     """The first of these tests and test files that the run left out."""
-    seen = [result.node for result in outcome.results]
-    seen += [file for session in outcome.sessions.values() for file in session.files.values()]
+    seen = [result.node for result in outcome.results] + outcome.files
     return next((test for test in needed if not any(among(x, [test]) for x in seen)), None)
