@@ -3,7 +3,8 @@
 Usage: python benchmarks/audit.py speed FOLDER
        python benchmarks/audit.py alarms FOLDER [CPU]
 
-Wheels are downloaded into FOLDER with pip, unless they are there already.
+Wheels are downloaded into FOLDER with pip, unless they are there already. `alarms` exits with
+status 1 if a wheel has findings that are not expected, or if torch 2.7.0 has none.
 """
 
 import json
@@ -34,6 +35,9 @@ pillow pyarrow pybase64 pycryptodome pynacl rapidfuzz scikit-learn scipy simsimd
 zstandard argon2-cffi-bindings awscrt brotli catboost cramjam google-crc32c h5py lxml lz4 matplotlib
 msgspec psycopg-binary pydantic-core pyfftw pygame-ce pymupdf pypdfium2 python-rapidjson pyzmq
 rasterio ruff scikit-image sentencepiece soundfile stringzilla tiktoken ujson usearch xxhash"""
+FAULTY = "torch==2.7.0"
+NEEDS_HASWELL = ("imagecodecs", "openvino")
+"""These have findings for an older CPU, which their disassembly confirms."""
 
 
 def wheel(folder, requirement, platform):
@@ -79,14 +83,21 @@ def speed(folder):
 def alarms(folder, cpu="haswell"):
     wanted = [(f"torch=={version}", "win") for version in ("2.6.0", "2.7.0", "2.7.1")]
     wanted += [(name, platform) for name in DISPATCHING.split() for platform in PLATFORMS]
+    wrong, clean = [], 0
     for requirement, platform in wanted:
         path = wheel(folder, requirement, platform)
         output, clock, _, peak = measure([*AUDIT, path, "--cpu", cpu])
         found = Counter((f["file"], f["rule"]) for f in json.loads(output)["findings"])
         print(f"{path.name[:60]:60} {clock:5.1f} s {peak:5} MB  {dict(found) or ''}", flush=True)
+        clean += not found
+        allowed = cpu != "haswell" and requirement in NEEDS_HASWELL
+        if bool(found) != (requirement == FAULTY) and not allowed:
+            wrong.append(path.name)
+    print(f"{clean} of {len(wanted)} wheels have no finding for {cpu}.")
+    return f"The findings are not as expected for: {', '.join(wrong)}" if wrong else 0
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
-    {"speed": speed, "alarms": alarms}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    sys.exit({"speed": speed, "alarms": alarms}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:]))

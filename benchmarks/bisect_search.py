@@ -3,7 +3,8 @@
 Usage: python benchmarks/bisect_search.py [runs] [builds] [real] [--searches N]
 
 `runs` and `builds` drive both tools' own search code with the same seeded crashes. `real` times
-both commands on a git repository. The peer is installed on first use.
+both commands on a git repository. The peer is installed on first use. The exit status is 1 if
+crashsite is right in clearly fewer than 95% of its searches.
 """
 
 import argparse
@@ -59,14 +60,23 @@ def told(runs, builds, right):
     return f"{runs.mean():.1f} +- {error:.1f} runs, {right.mean():.1%} right"
 
 
+def checked(rows):
+    """crashsite promises 95%. Three standard errors allow for the size of the sample."""
+    right = rows[2]
+    if right.mean() < 0.95 - 3 * (0.95 * 0.05 / len(right)) ** 0.5:
+        sys.exit(f"crashsite is wrong too often: {told(*rows)}")
+    return rows
+
+
 def count_runs(count):
     seeds = range(200_000, 200_000 + count)  # None that the search was tuned on.
     for rate in (0.2, 0.5):
-        print(f"{rate:.0%}, unknown: {told(*searches.survey(rate, seeds))}", flush=True)
-        print(f"{rate:.0%}, known: {told(*searches.survey(rate, seeds, known=True))}", flush=True)
+        print(f"{rate:.0%}, unknown: {told(*checked(searches.survey(rate, seeds)))}", flush=True)
+        known = checked(searches.survey(rate, seeds, known=True))
+        print(f"{rate:.0%}, known: {told(*known)}", flush=True)
         print(f"{rate:.0%}, git-bayesect: {told(*bayesect(rate, seeds[:256]))}", flush=True)
     for name, rows in (
-        ("crashsite", searches.survey(1, range(256))),
+        ("crashsite", checked(searches.survey(1, range(256)))),
         ("git-bayesect", bayesect(1, range(256))),
     ):
         print(f"always, {name}: {told(*rows)}, at most {rows[0].max()}")
@@ -75,7 +85,7 @@ def count_runs(count):
 def count_builds(count):
     seeds = range(200_000, 200_000 + min(count, 256))
     both = {
-        "crashsite": searches.survey(0.2, seeds, build=BUILD),
+        "crashsite": checked(searches.survey(0.2, seeds, build=BUILD)),
         "git-bayesect": bayesect(0.2, seeds),
     }
     for name, (runs, builds, right) in both.items():

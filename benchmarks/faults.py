@@ -1,6 +1,8 @@
 """Make many seeded runs in which something goes wrong, and count those that break a promise.
 
 Usage: python benchmarks/faults.py [RUNS] [FIRST_SEED]
+
+The exit status is 1 if any run broke one.
 """
 
 import io
@@ -30,3 +32,4 @@ if __name__ == "__main__":
                 traceback.print_exc()
     for kind in runs:
         print(f"{kind}: {broken[kind]} of {runs[kind]} runs broke a promise")
+    sys.exit(1 if broken.total() else 0)

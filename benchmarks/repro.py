@@ -49,13 +49,18 @@ def polluter(folder):
     timed([*pytest, "--collect-only"], folder)
     peer = [sys.executable, "-c", "import detect_test_pollution as d; d.main()", "--tests", "."]
     for name, command, variables in (
-        ("crashsite", [*CRASHSITE, "repro", "--", *pytest], {}),
+        ("crashsite", [*CRASHSITE, "repro", "--json", "--", *pytest], {}),
         ("peer", [*peer, "--failing-test", "test_victim.py::test_victim"], {"ONLY_FAIL": "1"}),
     ):
         (folder / "runs").write_text("")
         said, seconds = timed(command, folder, **variables)
         assert "test_6.py::test_617" in said
         print(f"{name}: {(folder / 'runs').stat().st_size} runs, {seconds:.1f} s")
+        if name == "crashsite":
+            found = json.loads(said)
+            measured, confirmed = found["runs"], found["confirmed"]["runs"]
+            shrunk = found["total_runs"] - measured - confirmed
+            print(f"  {measured} for the rate, {shrunk} to shrink, {confirmed} to confirm")
 
 
 def parallel(folder):

@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/run.py [overhead] [recovery] [torch] [memory]
 
-`torch` needs TORCH_PYTHON, an interpreter that has PyTorch. Peers are installed on first use.
+Peers and PyTorch are installed on first use. TORCH_PYTHON may name a Python that has PyTorch.
 """
 
 import os
@@ -23,14 +23,19 @@ PYTEST = [sys.executable, *OPTIONS]
 XDIST = [*PYTEST, "-p", "xdist", "-n1", "--max-worker-restart=99"]
 
 
-def forked():
-    """pytest-forked needs an older pytest."""
-    folder, uv = ROOT / ".tools/peers", Path(sys.executable).with_name("uv")
+def python_with(name, *packages):
+    folder, uv = ROOT / ".tools" / name, Path(sys.executable).with_name("uv")
     if not folder.exists():
         subprocess.run([uv, "venv", "-q", "--python", sys.executable, folder], check=True)
         install = [uv, "pip", "install", "-q", "--python", folder, "--compile-bytecode"]
-        subprocess.run([*install, "pytest==9.1.1", "pytest-forked"], check=True)
-    return [folder / "bin/python", *OPTIONS, "-p", "pytest_forked", "--forked"]
+        subprocess.run([*install, *packages], check=True)
+    return folder / "bin/python"
+
+
+def forked():
+    """pytest-forked needs an older pytest."""
+    python = python_with("peers", "pytest==9.1.1", "pytest-forked")
+    return [python, *OPTIONS, "-p", "pytest_forked", "--forked"]
 
 
 def timed(command, folder, expected):
@@ -102,7 +107,7 @@ x.sum()
 def torch(folder):
     """From the moment before the fault until the tool has printed the stack and ended."""
     (folder / "job.py").write_text(JOB)
-    job = [os.environ["TORCH_PYTHON"], "job.py"]
+    job = [os.environ.get("TORCH_PYTHON") or python_with("torch", "torch==2.13.*"), "job.py"]
     gdb = ["gdb", "-q", "-batch"]
 
     def attached():

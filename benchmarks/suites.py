@@ -3,7 +3,8 @@
 Usage: python benchmarks/suites.py [NAME...]
 
 Each test must have the same outcome, but for those that were made to crash. Coverage is compared
-with a plain run in which those tests raise instead. The packages are installed on first use.
+with a plain run in which those tests raise instead. The exit status is 1 if anything differs,
+or if an injected crash is not found. The packages are installed on first use.
 """
 
 import json
@@ -110,6 +111,7 @@ def side_by_side(folders, arguments, cores):
 
 
 def compare(name, scratch):
+    """The plain and the supervised seconds, and whether all results agree."""
     arguments, folders = SUITES[name], [scratch / "a", scratch / "b"]
     for folder in folders:
         folder.mkdir()
@@ -131,15 +133,29 @@ def compare(name, scratch):
         *sorted(differing(plain, ours) | others)[:3],
         *findings["notes"][:3],
     )
-    if lines:
+    agree = (
+        bool(plain) and plain == ours and not others and len(findings["crashes"]) == len(injected)
+    )
+    if lines or our_lines:
         expected = run(folder, arguments, supervised=False, inject="raise")[2]
         print(
             f"  {len(lines)} lines covered, {len(lines ^ our_lines)} differ; "
             f"with crashes, {len(expected ^ crashed_lines)} differ"
         )
+        agree &= lines == our_lines and expected == crashed_lines
+    return plain_seconds, seconds, agree
+
+
+def main(names):
+    results = {}
+    for name in names:
+        with tempfile.TemporaryDirectory() as temporary:
+            results[name] = compare(name, Path(temporary))
+    plain, supervised, _ = map(sum, zip(*results.values(), strict=True))
+    print(f"In all, supervised runs take {supervised / plain - 1:.1%} more time.")
+    wrong = [name for name, (_, _, agree) in results.items() if not agree]
+    return f"The results differ for: {', '.join(wrong)}" if wrong else 0
 
 
 if __name__ == "__main__":
-    for suite in sys.argv[1:] or SUITES:
-        with tempfile.TemporaryDirectory() as temporary:
-            compare(suite, Path(temporary))
+    sys.exit(main(sys.argv[1:] or SUITES))

@@ -4,6 +4,8 @@ Each folder of benchmarks/unseen is a case. It is installed under .tools/unseen,
 `crashsite run`, under gdb, and under plain pytest for `crashsite explain`. All that each of them
 printed stays in the case's `work` folder there. Needs Linux, Python 3.11, gdb, Java and a
 C compiler.
+
+The exit status is 1 if a case does not crash exactly once, or if the tools disagree about it.
 """
 
 import json
@@ -41,6 +43,8 @@ while gdb.selected_inferior().pid:
     gdb.execute("continue")
 """
 RUNTIME = ("libc.", "libstdc++", "libgcc_s")
+TRIES = 10
+"""Each tool gets this many runs, since some cases crash only in some runs."""
 HEADER = """\
 | Case | gdb's signal and innermost frame | `run`: phase and signature | Same as gdb | `explain` |
 |---|---|---|---|---|"""
@@ -65,17 +69,22 @@ def observe(case):
     pytest = [python, "-m", "pytest"]
     environ = {k: v for k, v in os.environ.items() if k not in ("CI", "DEBUGINFOD_URLS")}
 
-    def run(log, *command):
-        with open(work / log, "wb") as out:
-            subprocess.run(command, cwd=work, env=environ, stdout=out, stderr=out, timeout=300)
+    def run(log, *command, until=lambda status: status != 0):
+        for _ in range(TRIES):
+            with open(work / log, "wb") as out:
+                how = {"cwd": work, "env": environ, "stdout": out, "stderr": out, "timeout": 300}
+                if until(subprocess.run(command, **how).returncode):
+                    break
         return (work / log).read_text(errors="replace")
 
     run("run.log", *CRASHSITE, "run", "--", *pytest)
     run("plain.log", "bash", "-c", '"$@"; exit', "bash", *pytest)
     (work / "stacks.py").write_text(GDB)
-    run("gdb.log", "gdb", "-batch", "-nx", "-x", "stacks.py", "--args", *pytest, "-s")
+    gdb = "gdb", "-batch", "-nx", "-x", "stacks.py", "--args", *pytest, "-s"
+    run("gdb.log", *gdb, until=lambda _: (work / "gdb.json").exists())
+    explain = *CRASHSITE, "explain", "--json", "plain.log"
     live = json.loads((work / ".crashsite/run/crashes.json").read_bytes())["crashes"]
-    read = json.loads(run("explain.json", *CRASHSITE, "explain", "--json", "plain.log"))["crashes"]
+    read = json.loads(run("explain.json", *explain, until=lambda _: True))["crashes"]
     return live, read, work / "gdb.json"
 
 
@@ -90,10 +99,11 @@ def innermost(sites):
 
 
 def row(case):
+    """The cells of a case's row, and whether the tools agree."""
     live, read, stacks = observe(case)
     name = f"[{case.name}]({(case / 'report.txt').read_text().strip()})"
     if len(live) != 1 or len(read) != 1 or not stacks.exists():
-        return name, "", f"{len(live)} crashes", "not compared", f"{len(read)} crashes"
+        return (name, "", f"{len(live)} crashes", "not compared", f"{len(read)} crashes"), False
     (ours,), (logged,), (number, sites) = live, read, json.loads(stacks.read_bytes())
     frames = [(f["module"], f["function"]) for f in ours["native_stack"] if not f["inlined"]]
     signal, (module, function) = Signals(number).name, innermost(sites)
@@ -101,17 +111,28 @@ def row(case):
     places = [(crash["python_key"] or "").partition(": ")[2] for crash in (ours, logged)]
     where = "no stack" if not places[1] else "same frame" if len(set(places)) == 1 else "elsewhere"
     site = function or (module and module.partition(".")[0] + "+?")
-    return (
+    cells = (
         name,
         f"{signal}, " + (f"`{site}`" if site else "no name"),
         f"{ours['phase']}, `{ours['signature']}`",
         "yes" if same else "no",
         f"{logged['kind']}, {where}",
     )
+    # Damage to the heap is noticed at another place in each run, so only the signal must agree.
+    if ours["kind"] == "heap-corruption":
+        return cells, signal == ours["signal"]
+    return cells, same and where != "elsewhere"
+
+
+def main(names):
+    print(HEADER)
+    wrong = []
+    for name in names:
+        cells, agree = row(CASES / name)
+        print(f"| {' | '.join(cells)} |", flush=True)
+        wrong += [] if agree else [name]
+    return f"The tools disagree about: {', '.join(wrong)}" if wrong else 0
 
 
 if __name__ == "__main__":
-    print(HEADER)
-    for case in sorted(path for path in CASES.iterdir() if path.is_dir()):
-        if case.name in sys.argv[1:] or not sys.argv[1:]:
-            print(f"| {' | '.join(row(case))} |", flush=True)
+    sys.exit(main(sys.argv[1:] or sorted(path.name for path in CASES.iterdir() if path.is_dir())))
