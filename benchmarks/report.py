@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
+sys.path += [str(Path(__file__).resolve().parents[1] / "tests" / x) for x in ("support", "report")]
 
 from report_history import MATRIX, RARE, crash, month, reading
 from report_readers import chromium

@@ -12,15 +12,16 @@ faults.mishaps.check = lambda project, seed: 1 / (seed - {bad})
 sys.argv[1:] = ["3"]
 runpy.run_module("faults", run_name="__main__")
 """
-# A real suite, whose one test is skipped under crashsite if `differ` is set.
+# A real suite, whose first test is skipped only under crashsite.
 SUITES = """
 import suites
 suites.python = lambda: sys.executable
 suites.SUITES["ours"] = "mixed.py"
 suites.MIXED = '''
 import pytest, sys
-@pytest.mark.skipif({differ} and any("crashsite" in x for x in sys.modules), reason="")
+@pytest.mark.skipif(any("crashsite" in x for x in sys.modules), reason="")
 def test_it(): pass
+def test_other(): pass
 '''
 suites.os.sched_getaffinity = lambda pid: [min(CORES)] * 2
 sys.exit(suites.main(["ours"]))
@@ -46,5 +47,5 @@ def test_a_broken_promise_fails_the_fault_benchmark(bad, status):
 
 
 def test_an_outcome_that_differs_fails_the_suite_benchmark():
-    done = run(SUITES.format(differ=True))
+    done = run(SUITES)
     assert done.returncode == 1 and "The results differ for: ours" in done.stderr
