@@ -16,8 +16,6 @@ from crashsite.binaries import Cpu, demangle, instruction_at, parse_cpu
 from crashsite.binaries.image import MALFORMED, Image, Unsupported, read_image
 from crashsite.errors import UserError
 
-__all__ = ["AuditReport", "audit", "describe"]
-
 _NEVER_CHECKED = (
     "code that is generated or loaded at run time, and libraries outside this input",
     "most calls through pointers, and whether each CPU check asks for the right feature",

@@ -8,14 +8,3 @@ from crashsite.binaries.instructions import disassemble, instruction_at
 from crashsite.binaries.mangling import bare_name, demangle
 from crashsite.binaries.pe import pe_function_at
 from crashsite.binaries.x86_features import requires
-
-__all__ = [
-    "Cpu",
-    "bare_name",
-    "demangle",
-    "disassemble",
-    "instruction_at",
-    "parse_cpu",
-    "pe_function_at",
-    "requires",
-]

@@ -10,8 +10,6 @@ from crashsite.capture.loop import Loop
 from crashsite.capture.process_tree import family, is_running, kill_family
 from crashsite.capture.watcher import Listener, Watcher
 
-__all__ = ["Listener", "Loop", "Watcher", "family", "is_running", "kill_family", "open_watcher"]
-
 
 def open_watcher(
     loop: Loop, listener: Listener, *, trace: bool, dumps: str | None, qemu: list[str]

@@ -5,16 +5,3 @@ from crashsite.logs.messages import last_words
 from crashsite.logs.python_stacks import hidden_exception, last_dump
 from crashsite.logs.reader import read_environment, read_log, read_logs
 from crashsite.logs.result import Log, Unread
-
-__all__ = [
-    "Log",
-    "NotText",
-    "Source",
-    "Unread",
-    "hidden_exception",
-    "last_dump",
-    "last_words",
-    "read_environment",
-    "read_log",
-    "read_logs",
-]

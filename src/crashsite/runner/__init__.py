@@ -2,5 +2,3 @@
 
 from crashsite.runner.options import Options
 from crashsite.runner.supervisor import supervise
-
-__all__ = ["Options", "supervise"]

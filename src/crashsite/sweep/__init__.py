@@ -17,8 +17,6 @@ from crashsite.sweep.services import SERVICES
 if TYPE_CHECKING:
     from crashsite.sweep.services.base import Service
 
-__all__ = ["Filters", "SweepCounts", "open_source", "parse_time", "sweep"]
-
 _DOWNLOADERS, _READERS = 32, 2
 
 

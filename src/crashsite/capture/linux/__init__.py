@@ -2,5 +2,3 @@
 
 from crashsite.capture.linux.snapshots import snapshot_process
 from crashsite.capture.linux.tracer import Tracer
-
-__all__ = ["Tracer", "snapshot_process"]
