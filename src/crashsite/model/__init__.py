@@ -4,7 +4,10 @@ from crashsite.agent.nodeid import TestId
 from crashsite.model.crash import (
     MASK,
     RECORD_MARK,
+    Bug,
     Crash,
+    Culprit,
+    CulpritStacks,
     Evidence,
     Findings,
     Instruction,

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
 
 from crashsite.model.environment import Environment
 
@@ -24,6 +24,7 @@ Kind = Literal[
 ]
 Phase = Literal["collection", "setup", "call", "teardown", "exit"]
 Strength = Literal["strong", "medium", "weak"]
+Bug = Literal["overflow", "underflow", "use-after-free", "double-free", "reference-count", "no-gil"]
 Role = Literal["main", "worker", "child"]
 RECORD_MARK = "crashsite-record/1 "
 MASK = "<redacted>"
@@ -75,6 +76,34 @@ class ThreadStack(Struct):
     native_stack: list[NativeFrame] = []
 
 
+class CulpritStacks(Struct):
+    """Where a block or an object was misused, freed and made. Each is None if it is unknown."""
+
+    access: ThreadStack | None = None
+    freed: ThreadStack | None = None
+    allocated: ThreadStack | None = None
+
+
+class Culprit(Struct, kw_only=True):
+    """The code that did the wrong thing, as it was observed.
+
+    Its source gives `bug`, `stacks` and `detail`. `diagnose` fills in the rest from those.
+    """
+
+    bug: Bug
+    function: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    test: str | None = None
+    stacks: CulpritStacks = field(default_factory=CulpritStacks)
+    detail: str | None = None
+    """What was seen, as in "a write 0 bytes after a block of 13 bytes"."""
+    block_size: int | None = None
+    offset: int | None = None
+    """Of the bad access, from the start of the block."""
+
+
 class Evidence(Struct, kw_only=True):
     """What a live process or a log showed. It holds no conclusions."""
 
@@ -117,6 +146,7 @@ class Evidence(Struct, kw_only=True):
     """The file that this was read from."""
     line_hashes: dict[str, LineHash] = {}
     """Of the lines of `python_stack`, by `function:line`, where `run` could read them."""
+    culprit: Culprit | None = None
 
 
 class Crash(Evidence, kw_only=True):
