@@ -27,6 +27,7 @@ BENCHMARKS = [
     ["plugins"],
     ["faults"],
     ["unseen"],
+    ["memory"],
 ]
 
 if __name__ == "__main__":

@@ -73,6 +73,16 @@ def python():
     return HOME / "bin/python"
 
 
+def read_outcomes(report):
+    """Each test's outcomes in a JUnit file."""
+    outcomes = {}
+    for case in ElementTree.parse(report).iter("testcase"):
+        name = re.sub(r"0x[0-9a-f]+", "", f"{case.get('classname')}::{case.get('name')}")
+        tags = [x.tag for x in case if x.tag in ("failure", "error", "skipped")]
+        outcomes.setdefault(name, []).extend(tags or ["passed"])
+    return outcomes
+
+
 def run(folder, arguments, *, supervised, inject="", core=None):
     """Seconds, each test's outcome, and the covered lines."""
     prefix = f"{sys.executable} -m crashsite run -- " if supervised else ""
@@ -86,11 +96,7 @@ def run(folder, arguments, *, supervised, inject="", core=None):
     line = f"{prefix}{python()} -m pytest {options} {arguments}"
     subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True)
     seconds = time.perf_counter() - start
-    outcomes = {}
-    for case in ElementTree.parse(folder / "junit.xml").iter("testcase"):
-        name = re.sub(r"0x[0-9a-f]+", "", f"{case.get('classname')}::{case.get('name')}")
-        tags = [x.tag for x in case if x.tag in ("failure", "error", "skipped")]
-        outcomes.setdefault(name, []).extend(tags or ["passed"])
+    outcomes = read_outcomes(folder / "junit.xml")
     report = folder / "coverage.json"
     files = json.loads(report.read_text())["files"] if report.exists() else {}
     return seconds, outcomes, {(name, n) for name, x in files.items() for n in x["executed_lines"]}

@@ -1,0 +1,5 @@
+import careful
+
+
+def test_avx():
+    assert careful.avx()

@@ -1,0 +1,5 @@
+import careful
+
+
+def test_forked():
+    assert careful.forked()

@@ -1,0 +1,5 @@
+import careful
+
+
+def test_realloc_chain():
+    assert careful.realloc_chain()

@@ -1,0 +1,5 @@
+import careful
+
+
+def test_sse():
+    assert careful.sse()

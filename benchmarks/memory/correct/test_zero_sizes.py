@@ -1,0 +1,5 @@
+import careful
+
+
+def test_zero_sizes():
+    assert careful.zero_sizes()

@@ -1,0 +1,5 @@
+import shapes
+
+
+def test_distances():
+    assert len(shapes.distances(30)) == 3480

@@ -1,0 +1,7 @@
+import objects
+
+
+def test_listener():
+    events = []
+    objects.download(lambda event: events.append(event))
+    assert events == ["done"]

@@ -1,0 +1,6 @@
+import buffers
+
+
+def test_long_names():
+    for length in range(2000, 2020):
+        assert len(buffers.normalize("n" * length)) == length

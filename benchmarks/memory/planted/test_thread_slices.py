@@ -1,0 +1,9 @@
+import buffers
+
+
+def test_even():
+    assert buffers.parallel_ramp(400)
+
+
+def test_odd():
+    assert buffers.parallel_ramp(401)
