@@ -6,4 +6,5 @@ def test_short():
 
 
 def test_long():
-    assert len(buffers.squares(1000)) == 8000
+    kept = [buffers.squares(count) for count in range(300, 3000, 100)]
+    assert len(kept[0]) == 2400
