@@ -231,7 +231,9 @@ def guard(case, limit):
     shutil.rmtree(case.folder / ".crashsite", ignore_errors=True)
     result = case.run("guard", guard_prefix(case.truth["guard"]), limit)
     report = case.folder / ".crashsite/run/crashes.json"
-    return result, json.loads(report.read_text())["crashes"] if report.exists() else []
+    if not report.exists():
+        return result | {"said": f"no result, status {result['status']}"}, []
+    return result, json.loads(report.read_text())["crashes"]
 
 
 def first_invalid_function(report):
@@ -297,7 +299,10 @@ def score(cases, options):
         if "guard" in options.tools:
             result, found = guard(case, options.limit)
             results["run --guard"] = result | verdict(found, case.truth)
-        if "valgrind" in options.tools and (not case.modules or case.version in options.valgrind):
+        wanted = (
+            case.version in options.valgrind if case.modules else case.truth.get("valgrind", True)
+        )
+        if "valgrind" in options.tools and wanted:
             results["valgrind"] = valgrind(case, options.limit)
         facts = case.name, case.version, case.truth["bug"], "yes" if crashes else "no"
         row(*facts, *map(cell, results.values()))
