@@ -4,33 +4,30 @@ import re
 import shlex
 from collections.abc import Callable, Iterable
 
+from crashsite.diagnose.culprit import culprit_advice, culprit_cause
 from crashsite.diagnose.frames import (
     Blame,
     blame,
-    file_of,
+    describe,
+    describe_python,
     is_eval_loop,
     is_helper,
     meanwhile,
     name_of,
     owner,
-    short_name,
 )
 from crashsite.diagnose.knowledge import Knowledge
 from crashsite.diagnose.known_causes import PATTERN_FIELDS, KnownCause
 from crashsite.diagnose.messages import gist
+from crashsite.diagnose.symptoms import NULL_PAGE, SENT, earlier_damage
 from crashsite.model import (
     MASK,
     Crash,
     Environment,
     Evidence,
     Kind,
-    NativeFrame,
-    PythonFrame,
     TestId,
 )
-
-_NULL_PAGE = 0x10000
-_SENT = ("SI_USER", "SI_TKILL", "SI_QUEUE")
 
 _WHAT: dict[Kind, str] = {
     "segfault": "An invalid memory access",
@@ -38,7 +35,7 @@ _WHAT: dict[Kind, str] = {
     "illegal-instruction": "An illegal instruction",
     "arithmetic": "An arithmetic fault, such as an integer division by zero,",
     "abort": "The process aborted itself",
-    "heap-corruption": "The heap was corrupted earlier",
+    "heap-corruption": "The heap was misused",
     "stack-overflow": "The native stack overflowed",
     "cpp-exception": "An uncaught C++ exception ended the process",
     "fatal-python-error": "The interpreter stopped on a fatal error",
@@ -49,7 +46,6 @@ _WHAT: dict[Kind, str] = {
     "exception": "The failure hides an exception of another thread or process",
 }
 _BEFORE_PLACE: dict[Kind, str] = {
-    "heap-corruption": "; the damage was only noticed",
     "gpu-fault": "; the error surfaced",
     "exception": ", raised",
 }
@@ -64,10 +60,9 @@ _UNTHROWN = {
 }
 """By the C++ runtime's words, what happened where nothing was thrown."""
 _ALONE = "Run it alone: {rerun}"
-_DEBUG_HEAP = "Look for an earlier bad write: PYTHONMALLOC=debug MALLOC_PERTURB_=165 {rerun}"
+_FIND_CULPRIT = "Find the code that did the damage: crashsite repro -- "
 _ADVICE: dict[Kind, tuple[str, ...]] = {
-    "segfault": (_DEBUG_HEAP,),
-    "heap-corruption": ("Find the write itself: PYTHONMALLOC=malloc valgrind -q {rerun}",),
+    "segfault": ("Look for an earlier misuse of memory: crashsite repro -- {rerun}",),
     "stack-overflow": (
         "Unless it recurses without end, give it more stack: ulimit -s 65536; {rerun}",
     ),
@@ -108,16 +103,21 @@ def explain(
     environment: Environment,
     knowledge: Knowledge,
 ) -> tuple[str, list[str]]:
+    if culprit := evidence.culprit:
+        return f"{culprit_cause(culprit, knowledge)}.", culprit_advice(culprit, evidence)
     blamed = blame(evidence.native_stack, knowledge)
+    damage = earlier_damage(evidence, kind, knowledge)
     said = gist(evidence.message)
     where = _where(evidence, kind, blamed, knowledge)
     if rule and rule.certain:
         cause = f"{rule.cause}; it died{where}" if where and evidence.fatal else rule.cause
         said = gist(matched_line(rule, evidence)) or said
+    elif damage:
+        cause = f"{damage}; the crash{where} is only a symptom"
     elif kind == "cpp-exception" and blamed.destructor and not _unthrown(said):
-        cause = f"A C++ exception escaped the destructor {_describe(blamed.destructor)}"
+        cause = f"A C++ exception escaped the destructor {describe(blamed.destructor)}"
         if blamed.culprit and blamed.culprit != blamed.destructor:
-            cause += f"; it was thrown in {_describe(blamed.culprit)}"
+            cause += f"; it was thrown in {describe(blamed.culprit)}"
     else:
         place = where and _BEFORE_PLACE.get(kind, "") + where
         cause = (_what(evidence, kind, environment) + place).removesuffix(",")
@@ -127,7 +127,11 @@ def explain(
         cause += f": {said}"
     elif evidence.log and not (where or evidence.instruction or kind in ("killed", "timeout")):
         cause += "; the log holds no stack"
-    return cause.removesuffix(".") + ".", _advice(evidence, kind, blamed, rule, environment)
+    if damage:
+        advice = _symptom_advice(evidence, rule)
+    else:
+        advice = _advice(evidence, kind, blamed, rule, environment)
+    return cause.removesuffix(".") + ".", advice
 
 
 def advice_for(crash: Crash, tests: list[str]) -> list[str]:
@@ -164,10 +168,10 @@ def _what(evidence: Evidence, kind: Kind, environment: Environment) -> str:
         return f"The time limit of {evidence.timeout:g} s passed"
     if kind == "abnormal-exit" and evidence.exit_code is not None and evidence.exit_code < 1 << 30:
         return f"The process exited with status {evidence.exit_code} before its work was done"
-    if evidence.signal_code in _SENT and evidence.signal != "SIGABRT":
+    if evidence.signal_code in SENT and evidence.signal != "SIGABRT":
         return f"{evidence.signal} was sent by a program, not raised by a fault,"
     if kind == "segfault" and evidence.fault_address is not None:
-        if evidence.fault_address < _NULL_PAGE:
+        if evidence.fault_address < NULL_PAGE:
             return f"A null pointer was used (address {evidence.fault_address:#x})"
         return f"An invalid memory access (address {evidence.fault_address:#x})"
     if kind == "cpp-exception" and (what := _unthrown(evidence.message or "")):
@@ -203,38 +207,42 @@ def _where(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) 
     frame = owner(evidence.python_stack, knowledge)
     if kind == "stack-overflow" and blamed.cycle:
         by_python = frame if any(map(is_eval_loop, blamed.cycle)) else None
-        through = _python(by_python) if by_python else _describe(blamed.cycle[0])
+        through = describe_python(by_python) if by_python else describe(blamed.cycle[0])
         return f" in a recursion through {through}"
     if innermost and is_helper(innermost, knowledge) and (culprit or frame):
         innermost = culprit
     if innermost and culprit and (culprit != innermost or name_of(culprit)):
-        caller = f", called from {_describe(culprit)}" if culprit != innermost else ""
-        return f" in {_describe(innermost)}{caller}"
-    places = [_describe(innermost)] if innermost else []
+        caller = f", called from {describe(culprit)}" if culprit != innermost else ""
+        return f" in {describe(innermost)}{caller}"
+    places = [describe(innermost)] if innermost else []
     if frame:
-        places.append(_python(frame))
+        places.append(describe_python(frame))
     elif main := meanwhile(evidence, knowledge):
-        return f" in {', in '.join([*places, 'another thread'])}, while {_python(main[0])} ran"
+        return (
+            f" in {', in '.join([*places, 'another thread'])}, while {describe_python(main[0])} ran"
+        )
     return f" in {', called from '.join(places)}" if places else ""
 
 
-def _python(frame: PythonFrame) -> str:
-    return f"{frame.function} ({file_of(frame)}:{frame.line or '?'})"
+def _symptom_advice(evidence: Evidence, rule: KnownCause | None) -> list[str]:
+    """The test that died may pass alone, so the search starts from the whole command."""
+    whole = evidence.command or ("python -m pytest" if _NODE.match(evidence.test or "") else None)
+    whole = whole or "COMMAND"
+    known = [line.replace("{rerun}", whole) for line in _rule_advice(rule)]
+    return [_FIND_CULPRIT + whole, *known]
 
 
-def _describe(frame: NativeFrame) -> str:
-    name = short_name(frame)
-    module = "generated code" if frame.generated else frame.module
-    return f"{name} ({module})" if name and module else name or module or "unknown code"
+def _rule_advice(rule: KnownCause | None) -> list[str]:
+    if rule is None:
+        return []
+    return [f"Possible, but not shown: {rule.cause}."] * (not rule.certain) + list(rule.advice)
 
 
 def _advice(
     evidence: Evidence, kind: Kind, blamed: Blame, rule: KnownCause | None, environment: Environment
 ) -> list[str]:
     known = rule is not None and rule.certain
-    advice = list(rule.advice) if rule else []
-    if rule and not known:
-        advice.insert(0, f"Possible, but not shown: {rule.cause}.")
+    advice = _rule_advice(rule)
     if _NODE.match(evidence.test or "") and not (environment.cpu or "").endswith("emulated"):
         advice.append(_ALONE)
     trap = kind == "illegal-instruction" and is_trap(evidence)

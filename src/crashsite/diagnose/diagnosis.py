@@ -7,9 +7,11 @@ from typing import Protocol, TypeVar
 from msgspec import structs
 
 from crashsite.diagnose.cause import explain, known_cause
+from crashsite.diagnose.culprit import with_culprit_named
 from crashsite.diagnose.frames import blame, is_allocator, is_system, name_of
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, group_id
 from crashsite.diagnose.signature import former_signatures, sign
+from crashsite.diagnose.symptoms import earlier_damage
 from crashsite.model import MASK, Crash, Environment, Evidence, Kind
 
 T = TypeVar("T")
@@ -36,7 +38,10 @@ def diagnose(
     masked evidence, because a secret that has been cut or rewritten can no longer be recognised.
     """
     environment = environment or Environment()
+    evidence = with_culprit_named(evidence, knowledge)
     kind = classify(evidence, knowledge)
+    if evidence.test and not earlier_damage(evidence, kind, knowledge):
+        evidence = structs.replace(evidence, command=None)
     rule = known_cause(evidence, kind, environment, knowledge)
     blamed = blame(evidence.native_stack, knowledge)
     keys = identity = sign(evidence, kind, blamed, knowledge)

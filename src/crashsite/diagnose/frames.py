@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
+from ntpath import basename
 from typing import NamedTuple
 
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge
@@ -24,6 +25,7 @@ _WAITS = re.compile(
     r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
 )
 """The standard library's ways to wait and to start work, in which all programs look alike."""
+_GLUE = re.compile(r"ctypes|ffi")
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
 
@@ -92,6 +94,11 @@ def is_interpreter(frame: NativeFrame, knowledge: Knowledge) -> bool:
     return _starts(knowledge.interpreter_modules, frame.module)
 
 
+def is_cpython(frame: NativeFrame, knowledge: Knowledge) -> bool:
+    """Whether it is the interpreter itself, and not glue that follows its user's raw pointers."""
+    return is_interpreter(frame, knowledge) and not _GLUE.search(frame.module or frame.file or "")
+
+
 def is_helper(frame: NativeFrame, knowledge: Knowledge) -> bool:
     name = name_of(frame)
     return _holds(knowledge.helper_functions, name) and not _WRAPPED.match((name or "")[:2000])
@@ -139,6 +146,40 @@ def meanwhile(evidence: Evidence, knowledge: Knowledge) -> list[PythonFrame]:
 def file_of(frame: PythonFrame) -> str:
     """The file's name, with its package where that alone says nothing."""
     return "/".join(re.split(r"[\\/]", frame.file)[-2 if "__init__" in frame.file else -1 :])
+
+
+def describe(frame: NativeFrame, *, with_line: bool = False) -> str:
+    """A native frame as a sentence names it."""
+    name = short_name(frame)
+    module = "generated code" if frame.generated else frame.module
+    line = with_line and frame.file and frame.line and f"{basename(frame.file)}:{frame.line}"
+    place = ", ".join(filter(None, [line, module]))
+    return f"{name} ({place})" if name and place else name or place or "unknown code"
+
+
+def describe_python(frame: PythonFrame) -> str:
+    return f"{frame.function} ({file_of(frame)}:{frame.line or '?'})"
+
+
+def own_frame(stack: Sequence[NativeFrame], knowledge: Knowledge = BUILT_IN) -> NativeFrame | None:
+    """The innermost frame that answers for what a stack did to memory. It may be inlined.
+
+    Runtimes, sanitizers, a language's library and CPython only act for their caller. The search
+    ends at the bytecode loop, and at a frame of which nothing is known.
+    """
+    for frame in stack:
+        if is_eval_loop(frame) or not (frame.module or frame.function or frame.generated):
+            break
+        name = name_of(frame)
+        library = _starts(knowledge.library_functions, name) and not _WRAPPED.match(name or "")
+        if not (
+            library
+            or _holds(knowledge.library_sources, frame.file)
+            or is_system(frame, knowledge)
+            or is_interpreter(frame, knowledge)
+        ):
+            return frame
+    return None
 
 
 def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:

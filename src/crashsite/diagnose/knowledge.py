@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from crashsite.diagnose.known_causes import CAUSES, KnownCause
 from crashsite.diagnose.messages import MESSAGE_KINDS
-from crashsite.model import Kind
+from crashsite.model import Bug, Kind
 
 
 def group_id(signature: str) -> str:
@@ -17,11 +17,8 @@ def group_id(signature: str) -> str:
 def as_id(name: str) -> str:
     """What a user typed to name a group, as an id or the start of one. It may be a signature."""
     name = name.strip()
-    return (
-        group_id(name)
-        if name.partition(": ")[0] in get_args(Kind) and ": " in name
-        else name.lower()
-    )
+    start, colon, _ = name.partition(": ")
+    return group_id(name) if colon and start in get_args(Kind) + get_args(Bug) else name.lower()
 
 
 class Knowledge(Struct, kw_only=True, frozen=True):
@@ -39,6 +36,10 @@ class Knowledge(Struct, kw_only=True, frozen=True):
     """The same, as the source file or function of a frame that names no module."""
     helper_functions: tuple[str, ...]
     """Functions that only carry out a death, or an allocation, for their caller."""
+    library_functions: tuple[str, ...]
+    """Functions of a language's or a binding's library, which touch memory for their caller."""
+    library_sources: tuple[str, ...]
+    """The same, by the header that they are compiled from."""
     allocator_functions: tuple[str, ...]
     """Functions of a memory allocator. A fault in one of them points to a damaged heap."""
     allocating_functions: tuple[str, ...]
@@ -106,6 +107,7 @@ BUILT_IN = Knowledge(
         r"ld-|libc\.musl-|linux-vdso|\[vdso\]",
         r"lib(?:stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind)[.-]",
         r"lib(?:a|t|l|ub|hwa)san[.-]|libclang_rt\.|linux-gate|libSegFault|libucs\.",
+        r"vgpreload_",
         r"libsystem_|libSystem\.|(?:lib)?dyld(?:\.dylib)?$|libobjc\.|libdispatch\.",
         r"(?:CoreFoundation|Foundation|AppKit|HIToolbox)$|com\.apple\.",
         r"(?i)(?:ntdll|kernel32|kernelbase|ucrtbased?|msvcrt|(?:vcruntime|msvc[pr])\d+\w*|win32u"
@@ -146,6 +148,16 @@ BUILT_IN = Knowledge(
         r"^(?:__rustc::)?__r(?:g|dl)_oom$|::~(?:\w*Log|\w*Logger|Fatal\w*)$|::DieWithMessage$",
         r"::InvalidValueOrDie$|::Status::Abort$|^_Py_Fatal|^(?:std|__gnu_cxx)::",
         r"__numba_parfor_gufunc_|^__gufunc__|^__gthread_|^<.* as alloc::",
+    ),
+    library_functions=(
+        r"(?:[\w:<>*& ]+ )?(?:std|__gnu_cxx|pybind11|nanobind)::|<?(?:core|alloc|pyo3)::",
+        r"operator (?:new|delete)|__Pyx_|_?Py_(?:X?(?:INC|DEC)REF|X?NewRef|TYPE|SIZE|IS_TYPE)$",
+        r"(?:__)?(?:w?mem(?:cpy|move|set|cmp|chr)|strn?(?:cpy|cat|len|cmp|dup)|v?sn?printf)(?:_chk)?$",
+        r"(?:[mc]alloc|realloc|free)$|_mm\d*_",
+    ),
+    library_sources=(
+        r"/include/(?:c\+\+|python3[\d.]*[dt]*|[\w-]+/bits|bits)/|/lib/(?:gcc|clang)/.*/include/",
+        r"(?:^|/)(?:libsanitizer|compiler-rt)/|^/rustc/|vg_replace_\w+\.c$",
     ),
     allocator_functions=(
         r"(?:__GI_)?(?:_int_|__libc_|py|mi_)?(?:c?free|[mc]alloc|realloc)"

@@ -34,6 +34,13 @@ HEAP_ERRORS = (
 )
 OVERWRITTEN_HEAP = r"^(?:[mc]alloc|malloc_consolidate)\(\): |^corrupted "
 """glibc's words for damage that it meets in blocks other than the one that it was given."""
+DEAD_OBJECT_ERRORS = (
+    r"_dealloc: deallocating |[Dd]eallocating (?:None|True|False)|has negative ref count"
+    r"|<object at \w+ is freed>|refcount is too small|GC object already tracked"
+    r"|object (?:already|not) tracked by the garbage collector|Inconsistent interned string state"
+    r"|Immortal interned string died|deletion of interned string failed"
+)
+"""CPython's words for an object that is used after its last reference has gone."""
 
 MESSAGE_KINDS: tuple[tuple[str, Kind], ...] = (
     *((pattern, "gpu-fault") for pattern in GPU_ERRORS),

@@ -13,8 +13,9 @@ from typing import NamedTuple, get_args
 from crashsite.diagnose.frames import blame, is_allocator, is_interpreter, name_of
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, group_id
 from crashsite.diagnose.messages import OVERWRITTEN_HEAP, gist
-from crashsite.diagnose.signature import module_name, without_varying_parts
-from crashsite.model import Crash, Environment, Kind, Likeness, Side, TestId, Verdict
+from crashsite.diagnose.signature import culprit_signature, module_name, without_varying_parts
+from crashsite.diagnose.symptoms import NULL_PAGE, is_symptom
+from crashsite.model import Crash, Environment, Kind, Likeness, NativeFrame, Side, TestId, Verdict
 
 MEMORY_KINDS = ("segfault", "bus-error", "heap-corruption")
 _NOT_A_FAULT = ("exception", "timeout", "killed", "abnormal-exit")
@@ -38,7 +39,7 @@ def same(a: Crash, b: Crash, *, rebuilt: bool = False, apart: bool = False) -> b
     `rebuilt` says that they come from different builds, so code may have moved. `apart` says that
     the run of one had none of the other's tests.
     """
-    if (verdict := _same_origin(a, b, apart)) is not None:
+    if (verdict := _same_origin(a, b, rebuilt, apart)) is not None:
         return verdict
     if a.kind != b.kind:
         return False
@@ -56,9 +57,27 @@ def same(a: Crash, b: Crash, *, rebuilt: bool = False, apart: bool = False) -> b
     return a.signature == b.signature
 
 
-def _same_origin(a: Crash, b: Crash, apart: bool) -> bool | None:
+def _same_origin(a: Crash, b: Crash, rebuilt: bool, apart: bool) -> bool | None:
     """The verdict by what caused the crashes, or None to leave it to where they died."""
+    if a.culprit and b.culprit:
+        first, second = (culprit_signature(each, BUILT_IN) for each in (a.culprit, b.culprit))
+        if first and second:
+            return first == second or (rebuilt and _stable(first) == _stable(second))
+        return None if a.culprit.bug == b.culprit.bug else False
+    if a.culprit or b.culprit:
+        known, other = (a, b) if a.culprit else (b, a)
+        return True if not apart and _explains(known, other) else None
     return True if _is_one_corruption(a, b, apart) else None
+
+
+def _explains(known: Crash, other: Crash) -> bool:
+    """Whether the culprit of one crash can have caused another, which has none."""
+    if is_symptom(other):
+        return True
+    # Any other fault may be a bug of its own, unless it is in the same test or the same library.
+    module = module_name(NativeFrame(known.culprit.module if known.culprit else None))
+    near = _test(known) == _test(other) or module == _caller(other)
+    return near and (_is_wild(other) or _is_heap_damage(other))
 
 
 def _is_one_corruption(a: Crash, b: Crash, apart: bool) -> bool:
@@ -88,6 +107,8 @@ def _is_freeing(crash: Crash) -> bool:
     """Whether the allocator refused a pointer, and did not come upon overwritten memory."""
     if crash.message and re.search(OVERWRITTEN_HEAP, crash.message):
         return False
+    if not _is_in_allocator(crash):
+        return False
     names = (frame.function or "" for frame in crash.native_stack[:12])
     return not any(re.match(pattern, x) for x in names for pattern in BUILT_IN.allocating_functions)
 
@@ -100,6 +121,7 @@ def related(a: Crash, b: Crash) -> bool:
         any(x and y and _place(x) == _place(y) for x, y in keys)
         or bool(a.test and _test(a) == _test(b) and a.fatal and b.fatal)
         or ("heap-corruption" in kinds and kinds <= set(MEMORY_KINDS))
+        or all(crash.culprit or is_symptom(crash) for crash in (a, b))
     )
 
 
@@ -140,13 +162,17 @@ def _place(key: str | None) -> str:
 
 
 def _is_heap_damage(crash: Crash) -> bool:
+    return _is_in_allocator(crash) or is_symptom(crash)
+
+
+def _is_in_allocator(crash: Crash) -> bool:
     in_allocator = any(is_allocator(frame.function, BUILT_IN) for frame in crash.native_stack[:4])
     return crash.kind == "heap-corruption" or (crash.kind in MEMORY_KINDS and in_allocator)
 
 
 def _is_wild(crash: Crash) -> bool:
     """A fault on a pointer that was overwritten, not on one that is null."""
-    far = (crash.fault_address or 0) >= 1 << 16 or crash.signal_code == "SI_KERNEL"
+    far = (crash.fault_address or 0) >= NULL_PAGE or crash.signal_code == "SI_KERNEL"
     return crash.kind == "segfault" and far
 
 
@@ -246,6 +272,8 @@ def _verdict(this: _Profile, other: _Profile) -> tuple[Verdict, str]:
     a, b = this.crash, other.crash
     shared = {name for name, value in this.facts.items() if value and value == other.facts[name]}
     differing = {name for name, value in this.facts.items() if value and other.facts[name]} - shared
+    if a.culprit and b.culprit and a.signature == b.signature and a.strength == "strong":
+        return "same", "both have the same culprit"
     link = next((reason for name, reason in _LINKS.items() if name in shared), None)
     if not link and "message" in shared and a.signature == b.signature:
         link = "both say the same as they die"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from crashsite.diagnose.culprit import culprit_frame
 from crashsite.diagnose.frames import (
     Blame,
     blame,
@@ -20,13 +21,15 @@ from crashsite.diagnose.frames import (
     is_interpreter,
     meanwhile,
     name_of,
+    own_frame,
     owner,
     short_name,
     without_waits,
 )
 from crashsite.diagnose.knowledge import Knowledge
 from crashsite.diagnose.messages import gist
-from crashsite.model import Evidence, Kind, NativeFrame, Strength
+from crashsite.diagnose.symptoms import earlier_damage
+from crashsite.model import Culprit, Evidence, Kind, NativeFrame, Strength
 
 _ARBITRARY_STACK = ("killed", "gpu-fault")
 """Kinds whose native stack shows only where the process happened to be."""
@@ -54,6 +57,27 @@ def without_varying_parts(message: str) -> str:
 
 
 def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> Keys:
+    """The keys of a crash. Its culprit gives the signature, or else the place where it died."""
+    keys = _sign_by_place(evidence, kind, blamed, knowledge)
+    if evidence.culprit and (signature := culprit_signature(evidence.culprit, knowledge)):
+        strength: Strength = "strong" if culprit_frame(evidence.culprit, knowledge) else "medium"
+        return keys._replace(signature=signature, strength=strength, former=keys.signature)
+    return keys
+
+
+def culprit_signature(culprit: Culprit, knowledge: Knowledge) -> str | None:
+    """The text that all crashes with this culprit share, if its stacks show any place."""
+    access, freed = culprit.stacks.access, culprit.stacks.freed
+    if (frame := culprit_frame(culprit, knowledge)) and (label := _label(frame)):
+        return f"{culprit.bug}: {label}"
+    if freed and (frame := own_frame(freed.native_stack, knowledge)) and (label := _label(frame)):
+        return f"{culprit.bug}: freed in {label}"
+    if access and (caller := owner(access.python_stack, knowledge)):
+        return f"{culprit.bug}: {file_of(caller)}:{caller.function}"
+    return None
+
+
+def _sign_by_place(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) -> Keys:
     native = python = None
     if kind not in _ARBITRARY_STACK and (
         labels := _native_labels(evidence, kind, blamed, knowledge)
@@ -70,8 +94,9 @@ def sign(evidence: Evidence, kind: Kind, blamed: Blame, knowledge: Knowledge) ->
             python += f" raised {evidence.message.partition(':')[0]}"
 
     if native:
-        # Heap damage is found far from where it was done.
-        return Keys(native, "medium" if kind == "heap-corruption" else "strong", native, python)
+        # Damage to memory is found far from where it was done.
+        far = kind == "heap-corruption" or earlier_damage(evidence, kind, knowledge)
+        return Keys(native, "medium" if far else "strong", native, python)
     if python:
         return Keys(python, "medium", None, python)
     said = without_varying_parts(gist(evidence.message))[:100]
@@ -94,7 +119,7 @@ def former_signatures(
 
     A change that gives crashes a better signature adds the old one here.
     """
-    stack = evidence.native_stack
+    stack, evidence = evidence.native_stack, replace(evidence, culprit=None)
     if (culprit := blamed.culprit) and culprit.function and culprit.module_offset is not None:
         # Without symbols, this one frame may have had no name, or all frames of its module.
         for whole_module in (False, True):

@@ -125,6 +125,10 @@ class Evidence(Struct, kw_only=True):
     fault_address: int | None = None
     fault_file: str | None = None
     """The file that is mapped at `fault_address`, or that holds an illegal instruction."""
+    bad_pointer: Literal["freed", "type"] | None = None
+    """What the fault went through: the fill of freed memory, or an object's type pointer."""
+    collecting: bool = False
+    """Whether faulthandler said that the garbage collector was running in the innermost frame."""
     timeout: float | None = None
     """The limit in seconds that was passed."""
     out_of_memory: bool = False
@@ -134,7 +138,7 @@ class Evidence(Struct, kw_only=True):
     distributions: dict[str, str] = {}
     """What installed each module of the native stack, as `name==version`."""
     command: str | None = None
-    """The shell line that `run` was given, where the crash is in no test."""
+    """The shell line that `run` was given, where the crash is in no test or is a symptom."""
     role: Role | None = None
     """`worker` runs tests for pytest-xdist; `child` was started by a test or a Python program."""
     pid: int | None = None

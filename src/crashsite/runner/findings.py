@@ -100,9 +100,8 @@ class CrashRecorder:
         self._environment = self._environment or place
         own = (f for f in evidence.python_stack if not is_python_noise(f, self._knowledge))
         evidence.line_hashes = hash_frames(own)
-        if not evidence.test:
-            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            evidence.command = join(redactor.command(self._options.command))
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        evidence.command = join(redactor.command(self._options.command))
         crash = diagnose(evidence, place, self._knowledge, redactor)
         crash.environment = None if place == self._environment else place
         # Each worker meets the same crash in collection, and a successor may meet it again.

@@ -1,0 +1,103 @@
+"""Tell a fault that is the bug from one that is only a symptom of earlier damage to memory.
+
+The allocator, the garbage collector and the interpreter follow pointers that they keep themselves.
+When they fault, some other code has damaged those, and it is no longer on the stack.
+"""
+
+import re
+from itertools import takewhile
+
+from crashsite.diagnose.frames import (
+    is_allocator,
+    is_cpython,
+    is_eval_loop,
+    is_interpreter,
+    is_system,
+    name_of,
+)
+from crashsite.diagnose.knowledge import BUILT_IN, Knowledge
+from crashsite.diagnose.messages import DEAD_OBJECT_ERRORS
+from crashsite.model import Crash, Evidence, Kind, NativeFrame
+
+NULL_PAGE = 0x10000
+SENT = ("SI_USER", "SI_TKILL", "SI_QUEUE")
+"""The codes of a signal that a program sent."""
+_OBJECT_HEADER = 0x30
+"""A null object faults below this address. A null type faults above it, at one of its slots."""
+_COLLECTOR = re.compile(
+    r"visit_(?:decref|reachable|move|add_to)|(?:subtract|update)_refs|move_unreachable"
+    r"|deduce_unreachable|delete_garbage|_?(?:Py)?(?:gc|GC)_(?:[cC]ollect|list_|visit_|mark_)"
+    r"|collect(?:_with_callback|_generations)?(?:$|\.)|_?PyObject_GC_(?:UnTrack|UNTRACK|Del)"
+)
+_DEALLOCATOR = re.compile(r"\w+_[dD]ealloc(?:$|\.)")
+_ON_PURPOSE = re.compile(r"faulthandler_")
+
+_HEAP = "The heap was corrupted earlier"
+_OBJECT = "A Python object was freed too early, or overwritten"
+
+
+def earlier_damage(evidence: Evidence, kind: Kind, knowledge: Knowledge) -> str | None:
+    """What must have gone wrong before, if this death is only a symptom of it."""
+    if evidence.culprit:
+        return None
+    if kind == "heap-corruption":
+        # A sanitizer stops the process at the bad access itself.
+        return None if "Sanitizer: " in (evidence.message or "") else _HEAP
+    if kind in ("fatal-python-error", "abort"):
+        return _OBJECT if re.search(DEAD_OBJECT_ERRORS, evidence.message or "") else None
+    if not _is_bad_access(evidence, kind):
+        return None
+    if evidence.bad_pointer:
+        return "Memory was used after it was freed" if evidence.bad_pointer == "freed" else _OBJECT
+    stack = [frame for frame in evidence.native_stack if not frame.inlined]
+    if evidence.log:  # A handler's own frames come first there.
+        stack = [frame for frame in stack if not is_system(frame, knowledge)]
+    if not stack:
+        return _OBJECT if evidence.collecting else None
+    return _damage_in_cpython(evidence, stack, knowledge)
+
+
+def _damage_in_cpython(
+    evidence: Evidence, stack: list[NativeFrame], knowledge: Knowledge
+) -> str | None:
+    if not is_cpython(stack[0], knowledge) or _ON_PURPOSE.match(stack[0].function or ""):
+        return None
+    inner = [*takewhile(lambda f: is_interpreter(f, knowledge) and not is_eval_loop(f), stack)]
+    names = [name_of(frame) or "" for frame in inner]
+    if is_allocator(name_of(stack[0]), knowledge):
+        return _HEAP
+    if evidence.collecting or any(map(_COLLECTOR.match, names)):
+        return _OBJECT
+    if is_eval_loop(stack[0]) or any(map(_DEALLOCATOR.match, names)):
+        return _OBJECT
+    if evidence.fault_address is None:
+        return _OBJECT if evidence.signal_code == "SI_KERNEL" else None
+    if evidence.fault_address >= _OBJECT_HEADER:
+        return _OBJECT
+    # A null pointer is the fault of the native code that passed it, if there is any.
+    caller = stack[len(inner)] if len(inner) < len(stack) else None
+    by_bytecode = caller and is_eval_loop(caller) and all(is_cpython(f, knowledge) for f in inner)
+    return _OBJECT if by_bytecode and names[0] else None
+
+
+def _is_bad_access(evidence: Evidence, kind: Kind) -> bool:
+    """Whether the processor refused an address, for a reason other than the file behind it."""
+    in_file = kind == "bus-error" and bool(
+        evidence.fault_file or evidence.signal_code == "BUS_ADRERR"
+    )
+    return kind in ("segfault", "bus-error") and not (in_file or evidence.signal_code in SENT)
+
+
+def is_symptom(crash: Crash, knowledge: Knowledge = BUILT_IN) -> bool:
+    """Whether the crash only shows that memory was damaged earlier, by code that is unknown."""
+    return earlier_damage(crash, crash.kind, knowledge) is not None
+
+
+def is_memory_fault(crash: Crash, knowledge: Knowledge = BUILT_IN) -> bool:
+    """Whether a misuse of memory may be behind the crash. That holds too if it has a culprit."""
+    return (
+        crash.culprit is not None
+        or crash.kind == "heap-corruption"
+        or _is_bad_access(crash, crash.kind)
+        or is_symptom(crash, knowledge)
+    )
