@@ -26,6 +26,7 @@ def command(group: str, store: str | None, as_json: bool, verbose: bool) -> None
     knowledge = load_knowledge()
     with open_store(store, knowledge) as opened:
         found = opened.subject(group)
+    found.crash = render.with_culprit(found.crash, found)
     if as_json:
         render.show(render.to_json(found))
     else:

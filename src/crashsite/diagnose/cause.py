@@ -60,9 +60,9 @@ _UNTHROWN = {
 }
 """By the C++ runtime's words, what happened where nothing was thrown."""
 _ALONE = "Run it alone: {rerun}"
-_FIND_CULPRIT = "Find the code that did the damage: crashsite repro -- "
+_REPRO = ": crashsite repro -- "
 _ADVICE: dict[Kind, tuple[str, ...]] = {
-    "segfault": ("Look for an earlier misuse of memory: crashsite repro -- {rerun}",),
+    "segfault": (f"Look for an earlier misuse of memory{_REPRO}{{rerun}}",),
     "stack-overflow": (
         "Unless it recurses without end, give it more stack: ulimit -s 65536; {rerun}",
     ),
@@ -136,11 +136,12 @@ def explain(
 
 def advice_for(crash: Crash, tests: list[str]) -> list[str]:
     """The advice for a crash that has been found to need all these tests."""
+    advice = [line for line in crash.advice if not (tests and _REPRO in line)]
     old, new = _rerun(crash), f"python -m pytest {shlex.join(map(runnable, tests))}"
     if len(tests) < 2 or not all(map(_NODE.match, [crash.test or "", *tests])):
-        return crash.advice
+        return advice
     alone = _ALONE.replace("{rerun}", old)
-    return [line.replace(old, new) for line in crash.advice if line != alone]
+    return [line.replace(old, new) for line in advice if line != alone]
 
 
 def _rerun(evidence: Evidence) -> str:
@@ -229,7 +230,7 @@ def _symptom_advice(evidence: Evidence, rule: KnownCause | None) -> list[str]:
     whole = evidence.command or ("python -m pytest" if _NODE.match(evidence.test or "") else None)
     whole = whole or "COMMAND"
     known = [line.replace("{rerun}", whole) for line in _rule_advice(rule)]
-    return [_FIND_CULPRIT + whole, *known]
+    return [f"Find the code that did the damage{_REPRO}{whole}", *known]
 
 
 def _rule_advice(rule: KnownCause | None) -> list[str]:

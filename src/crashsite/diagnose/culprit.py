@@ -1,11 +1,23 @@
 """Name the code that misused memory, from the stacks that were observed, and say what it did."""
 
+import re
+
 from msgspec.structs import replace
 
 from crashsite.diagnose.frames import describe, describe_python, own_frame, owner, short_name
 from crashsite.diagnose.knowledge import Knowledge
-from crashsite.model import Bug, Culprit, Evidence, NativeFrame, TestId, ThreadStack
+from crashsite.diagnose.messages import GIL_ERRORS
+from crashsite.model import Bug, Culprit, CulpritStacks, Evidence, NativeFrame, TestId, ThreadStack
 
+BUG_NAMES: dict[Bug, str] = {
+    "overflow": "Buffer overflow",
+    "underflow": "Buffer underflow",
+    "use-after-free": "Use after free",
+    "double-free": "Double free",
+    "reference-count": "Reference count error",
+    "no-gil": "C API call without the GIL",
+}
+"""As people search for them."""
 _WHAT: dict[Bug, str] = {
     "overflow": "A buffer overflow",
     "underflow": "A buffer underflow",
@@ -27,7 +39,7 @@ _FIXES: dict[Bug, str] = {
 
 def with_culprit_named(evidence: Evidence, knowledge: Knowledge) -> Evidence:
     """Fill in what the culprit's access stack shows, where its source has left that open."""
-    culprit = evidence.culprit
+    culprit = evidence.culprit or _refused_by_cpython(evidence)
     if culprit is None or (access := culprit.stacks.access) is None:
         return evidence
     culprit = replace(culprit, test=culprit.test or _test(access, evidence))
@@ -41,6 +53,15 @@ def with_culprit_named(evidence: Evidence, knowledge: Knowledge) -> Evidence:
             line=culprit.line or frame.line,
         )
     return replace(evidence, culprit=culprit)
+
+
+def _refused_by_cpython(evidence: Evidence) -> Culprit | None:
+    """CPython says the same at its exit, and in a second copy of it, whose dump has no frames."""
+    running = evidence.phase != "exit" and (evidence.python_stack or not evidence.log)
+    if not (running and evidence.fatal and re.search(GIL_ERRORS, evidence.message or "")):
+        return None
+    access = ThreadStack(evidence.python_stack, evidence.native_stack)
+    return Culprit(bug="no-gil", stacks=CulpritStacks(access))
 
 
 def _test(access: ThreadStack, evidence: Evidence) -> str | None:

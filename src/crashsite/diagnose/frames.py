@@ -25,6 +25,12 @@ _WAITS = re.compile(
     r"|(?:asyncio|concurrent|multiprocessing)[\\/])"
 )
 """The standard library's ways to wait and to start work, in which all programs look alike."""
+_BARE_SOURCES = re.compile(
+    r"(?:\w*object|obmalloc|ceval\w*|call|abstract|gc|gcmodule|getargs|modsupport|pystate|import"
+    r"|bltinmodule|pycore_\w+|refcount|callproc|_ctypes|generated_cases\.c|string_fortified"
+    r"|io[a-z]+|v?[fs]?n?printf)\.[ch]$"
+)
+"""Files of CPython and the C library, as valgrind names them: with no folder and no module."""
 _GLUE = re.compile(r"ctypes|ffi")
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
@@ -175,6 +181,7 @@ def own_frame(stack: Sequence[NativeFrame], knowledge: Knowledge = BUILT_IN) -> 
         if not (
             library
             or _holds(knowledge.library_sources, frame.file)
+            or (frame.module is None and _BARE_SOURCES.match(frame.file or ""))
             or is_system(frame, knowledge)
             or is_interpreter(frame, knowledge)
         ):

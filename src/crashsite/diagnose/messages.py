@@ -41,6 +41,11 @@ DEAD_OBJECT_ERRORS = (
     r"|Immortal interned string died|deletion of interned string failed"
 )
 """CPython's words for an object that is used after its last reference has gone."""
+GIL_ERRORS = (
+    r"allocator called without (?:holding the GIL|an active thread state)"
+    r"|must be called with (?:the GIL held|an active thread state)|PyGILState_Check\(\) failure"
+)
+"""The words in which CPython and pybind11 refuse a thread that does not hold the GIL."""
 
 MESSAGE_KINDS: tuple[tuple[str, Kind], ...] = (
     *((pattern, "gpu-fault") for pattern in GPU_ERRORS),

@@ -14,7 +14,7 @@ from crashsite.diagnose.frames import blame, is_allocator, is_interpreter, name_
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, group_id
 from crashsite.diagnose.messages import OVERWRITTEN_HEAP, gist
 from crashsite.diagnose.signature import culprit_signature, module_name, without_varying_parts
-from crashsite.diagnose.symptoms import NULL_PAGE, is_symptom
+from crashsite.diagnose.symptoms import is_symptom, is_wild
 from crashsite.model import Crash, Environment, Kind, Likeness, NativeFrame, Side, TestId, Verdict
 
 MEMORY_KINDS = ("segfault", "bus-error", "heap-corruption")
@@ -62,6 +62,8 @@ def _same_origin(a: Crash, b: Crash, rebuilt: bool, apart: bool) -> bool | None:
     if a.culprit and b.culprit:
         first, second = (culprit_signature(each, BUILT_IN) for each in (a.culprit, b.culprit))
         if first and second:
+            if not (a.culprit.module and b.culprit.module):  # A sanitizer's log may name none.
+                first, second = (re.sub(r"[^ !]+!", "", each, count=1) for each in (first, second))
             return first == second or (rebuilt and _stable(first) == _stable(second))
         return None if a.culprit.bug == b.culprit.bug else False
     if a.culprit or b.culprit:
@@ -172,8 +174,7 @@ def _is_in_allocator(crash: Crash) -> bool:
 
 def _is_wild(crash: Crash) -> bool:
     """A fault on a pointer that was overwritten, not on one that is null."""
-    far = (crash.fault_address or 0) >= NULL_PAGE or crash.signal_code == "SI_KERNEL"
-    return crash.kind == "segfault" and far
+    return crash.kind == "segfault" and is_wild(crash)
 
 
 def _test(crash: Crash) -> str:

@@ -12,7 +12,6 @@ from crashsite.diagnose.frames import (
     is_cpython,
     is_eval_loop,
     is_interpreter,
-    is_system,
     name_of,
 )
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge
@@ -29,11 +28,16 @@ _COLLECTOR = re.compile(
     r"|deduce_unreachable|delete_garbage|_?(?:Py)?(?:gc|GC)_(?:[cC]ollect|list_|visit_|mark_)"
     r"|collect(?:_with_callback|_generations)?(?:$|\.)|_?PyObject_GC_(?:UnTrack|UNTRACK|Del)"
 )
-_DEALLOCATOR = re.compile(r"\w+_[dD]ealloc(?:$|\.)")
+_DEALLOCATOR = re.compile(r"\w+_[dD]ealloc(?:$|\.)|\w*tp_(?:dealloc|traverse|clear)_")
+_DEEP = 3
+"""This many calls into CPython, a pointer is one that it has read itself, and no argument."""
+_TAKES_RAW_POINTER = re.compile(r"String|Format|Decode|BuildValue|Arg_Parse|From(?:Kind|Wide)")
+_LIBRARY = re.compile(r"\.so\b|/python[\d.]*t?$")
 _ON_PURPOSE = re.compile(r"faulthandler_")
 
 _HEAP = "The heap was corrupted earlier"
-_OBJECT = "A Python object was freed too early, or overwritten"
+_OBJECT = "A Python object was probably freed too early, or overwritten"
+_COLLECTED = "The garbage collector met an object that was probably freed too early, or overwritten"
 
 
 def earlier_damage(evidence: Evidence, kind: Kind, knowledge: Knowledge) -> str | None:
@@ -50,42 +54,50 @@ def earlier_damage(evidence: Evidence, kind: Kind, knowledge: Knowledge) -> str 
     if evidence.bad_pointer:
         return "Memory was used after it was freed" if evidence.bad_pointer == "freed" else _OBJECT
     stack = [frame for frame in evidence.native_stack if not frame.inlined]
-    if evidence.log:  # A handler's own frames come first there.
-        stack = [frame for frame in stack if not is_system(frame, knowledge)]
     if not stack:
-        return _OBJECT if evidence.collecting else None
-    return _damage_in_cpython(evidence, stack, knowledge)
+        return _COLLECTED if evidence.collecting else None
+    if is_cpython(stack[0], knowledge):
+        return _damage_in_cpython(evidence, stack, knowledge)
+    # An extension's own null pointer is its bug, also where it takes an object apart.
+    return _OBJECT if is_wild(evidence) and _DEALLOCATOR.match(name_of(stack[0]) or "") else None
 
 
 def _damage_in_cpython(
     evidence: Evidence, stack: list[NativeFrame], knowledge: Knowledge
 ) -> str | None:
-    if not is_cpython(stack[0], knowledge) or _ON_PURPOSE.match(stack[0].function or ""):
-        return None
     inner = [*takewhile(lambda f: is_interpreter(f, knowledge) and not is_eval_loop(f), stack)]
     names = [name_of(frame) or "" for frame in inner]
     if is_allocator(name_of(stack[0]), knowledge):
         return _HEAP
-    if evidence.collecting or any(map(_COLLECTOR.match, names)):
+    if any(map(_COLLECTOR.match, names)):
+        return _COLLECTED
+    if not inner or any(map(_DEALLOCATOR.match, names)):
         return _OBJECT
-    if is_eval_loop(stack[0]) or any(map(_DEALLOCATOR.match, names)):
+    if _ON_PURPOSE.match(names[0]) or not all(is_cpython(frame, knowledge) for frame in inner):
+        return None
+    by_extension = len(inner) < len(stack) and not is_eval_loop(stack[len(inner)])
+    if by_extension and _TAKES_RAW_POINTER.search(names[-1]):
+        return None
+    if is_wild(evidence):
         return _OBJECT
     if evidence.fault_address is None:
-        return _OBJECT if evidence.signal_code == "SI_KERNEL" else None
-    if evidence.fault_address >= _OBJECT_HEADER:
-        return _OBJECT
-    # A null pointer is the fault of the native code that passed it, if there is any.
-    caller = stack[len(inner)] if len(inner) < len(stack) else None
-    by_bytecode = caller and is_eval_loop(caller) and all(is_cpython(f, knowledge) for f in inner)
-    return _OBJECT if by_bytecode and names[0] else None
+        return None
+    # A null object is the fault of the extension that has just passed it.
+    passed = by_extension and len(inner) < _DEEP and evidence.fault_address < _OBJECT_HEADER
+    return None if passed else _OBJECT
+
+
+def is_wild(evidence: Evidence) -> bool:
+    """Whether the fault was on a pointer that is not null."""
+    return (evidence.fault_address or 0) >= NULL_PAGE or evidence.signal_code == "SI_KERNEL"
 
 
 def _is_bad_access(evidence: Evidence, kind: Kind) -> bool:
     """Whether the processor refused an address, for a reason other than the file behind it."""
-    in_file = kind == "bus-error" and bool(
-        evidence.fault_file or evidence.signal_code == "BUS_ADRERR"
-    )
-    return kind in ("segfault", "bus-error") and not (in_file or evidence.signal_code in SENT)
+    in_data_file = evidence.fault_file and not _LIBRARY.search(evidence.fault_file)
+    unbacked = kind == "bus-error" and (evidence.fault_file or evidence.signal_code == "BUS_ADRERR")
+    sent = evidence.signal_code in SENT
+    return kind in ("segfault", "bus-error") and not (in_data_file or unbacked or sent)
 
 
 def is_symptom(crash: Crash, knowledge: Knowledge = BUILT_IN) -> bool:

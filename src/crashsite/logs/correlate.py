@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from crashsite.diagnose import BUILT_IN, Knowledge
+from crashsite.diagnose import BUILT_IN, Knowledge, own_frame
 from crashsite.logs.lines import Window
 from crashsite.logs.messages import join_messages, last_error_line, last_words
+from crashsite.logs.misuse import cause_among
 from crashsite.logs.quoted import is_step_script
 from crashsite.logs.report import DYING, OWN, STATUS, DeathReport, Reporter
 from crashsite.logs.test_progress import (
@@ -31,7 +32,7 @@ from crashsite.model import Crash, Evidence, NativeFrame, TestId
 
 _FIRST_WINS = (
     *("test", "phase", "python_stack", "instruction", "stated_kind", "fault_address", "timeout"),
-    *("out_of_memory", "role", "pid", "other_threads"),
+    *("out_of_memory", "role", "pid", "other_threads", "culprit", "collecting"),
 )
 _SEEN_AS = {"stack-overflow": "segfault", "bus-error": "segfault", "heap-corruption": "abort"}
 """One fault goes by several names: macOS calls a SIGBUS a bad access, as it does a SIGSEGV."""
@@ -134,6 +135,11 @@ class Incident:
 
 def _detail(stack: list[NativeFrame]) -> int:
     return sum(bool(frame.module) + bool(frame.function) for frame in stack)
+
+
+def _misuse_place(misuse: Evidence) -> tuple[str | None, ...]:
+    frame = own_frame(misuse.native_stack) or NativeFrame(None)
+    return misuse.culprit.bug if misuse.culprit else None, frame.module, frame.function
 
 
 class PlacedReport(NamedTuple):
@@ -361,6 +367,8 @@ class Correlator:
         """The offset up to which `place` is true."""
         self._window, self._knowledge, self._steps = window, knowledge, 0
         self._of_test: dict[str | None, list[Incident]] = {}
+        self._misuses: list[tuple[int, Evidence]] = []
+        """valgrind's errors, each with the number of incidents before it."""
         self._of_kind: dict[str | None, Incident] = {}
         self._workers = XdistWorkers(self.incidents)
 
@@ -378,6 +386,9 @@ class Correlator:
         placed = PlacedReport(self._window, report, self.place, self._steps, writer, floor)
         if report.reporter is Reporter.XDIST:
             self._workers.add(placed)
+        elif report.reporter is Reporter.CHECKER:
+            assign_test(report, self.place, self._window)
+            self._misuses.append((len(self.incidents), evidence))
         elif not status or evidence.fatal or self._is_unexplained_end(placed):
             if incident := self._earlier_incident(placed):
                 self._join(incident, placed)
@@ -391,7 +402,25 @@ class Correlator:
     def finish(self) -> list[Evidence]:
         """Return the evidence of each incident that the user should see."""
         self._workers.name_tests()
-        return [incident.evidence for incident in self.incidents if incident.reported]
+        found = [incident.evidence for incident in self.incidents if incident.reported]
+        return found + self._survived_misuses()
+
+    def _survived_misuses(self) -> list[Evidence]:
+        """Give each death its culprit among valgrind's errors. Return one for each other place."""
+        before: dict[int, list[Evidence]] = {}
+        for index, misuse in self._misuses:
+            before.setdefault(index, []).append(misuse)
+        told = set()
+        for index, misuses in before.items():
+            deaths = (i.evidence for i in self.incidents[index : index + _RECENT])
+            death = next((each for each in deaths if each.fatal), None)
+            if death and (cause := cause_among(misuses, death)) and cause.culprit:
+                death.culprit = replace(cause.culprit, test=cause.test)
+                told.add(_misuse_place(cause))
+        firsts: dict[object, Evidence] = {}
+        for _, misuse in self._misuses:
+            firsts.setdefault(_misuse_place(misuse), misuse)
+        return [misuse for place, misuse in firsts.items() if place not in told]
 
     def _is_unexplained_end(self, placed: PlacedReport) -> bool:
         last = self.incidents[-1] if self.incidents else None

@@ -53,12 +53,14 @@ class StackDump(NamedTuple):
     """All of them, the current one included; the main thread is the last."""
     end: int | None
     """None if there was no stack."""
+    collecting: bool = False
+    """Whether the current thread was in the garbage collector."""
 
 
 def read_dump(lines: Iterable[LogLine]) -> StackDump:
     current: list[PythonFrame] | None = None
     threads: list[list[PythonFrame]] = []
-    end, stray, mixed = None, 0, False
+    end, stray, mixed, collecting = None, 0, False, False
     for line in lines:
         if line.text.count("File ") > 1 or line.text.count('", line ') > 1:
             mixed = True  # Two processes write at once: no later frame can be believed.
@@ -70,6 +72,8 @@ def read_dump(lines: Iterable[LogLine]) -> StackDump:
             threads.append([])
             if header[1] != "Thread" and current is None:
                 current = threads[-1]
+        elif line.text == "Garbage-collecting":
+            collecting = collecting or (current == [] and threads[-1] is current)
         elif line.text == "E":  # a blank line, as pytest quotes it
             continue
         elif not re.match(_FILLER, line.text):
@@ -79,7 +83,7 @@ def read_dump(lines: Iterable[LogLine]) -> StackDump:
             continue
         if threads:
             end, stray = line.end, 0
-    return StackDump(current or [], threads, end)
+    return StackDump(current or [], threads, end, collecting)
 
 
 def last_dump(text: str) -> StackDump:

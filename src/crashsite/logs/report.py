@@ -16,6 +16,8 @@ class Reporter(Enum):
     """A runtime, in its last message."""
     HANDLER = auto()
     """A sanitizer or a signal handler, with a native stack."""
+    CHECKER = auto()
+    """valgrind, of a misuse of memory that the process survives."""
     PYTHON = auto()
     """faulthandler or pytest-timeout."""
     DEBUGGER = auto()

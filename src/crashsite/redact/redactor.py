@@ -25,7 +25,7 @@ _Span = tuple[int, int]
 _VOCABULARY = frozenset(
     (
         *("kind", "stated_kind", "phase", "role", "strength", "signal", "state", "mode"),
-        *("group", "id", "ids", "aliases"),
+        *("group", "id", "ids", "aliases", "bug", "bad_pointer"),
     )
 )
 """Fields whose values are ours, even where someone's password is `timeout`."""

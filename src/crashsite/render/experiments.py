@@ -29,7 +29,8 @@ def reproduction(result: Reproduction) -> str:
         "amplifiers": [line for each in result.amplifiers for line in _amplifier(each)],
     }
     last = result.reproducer and _line(result.reproducer)
-    return _page(title, rows, result.crash, result.notes, last and f"Reproduce it with:\n  {last}")
+    last = last and f"Reproduce it with:\n  {last}"
+    return _page(title, rows, result.crash, result.notes, last, culprit_first=True)
 
 
 def _line(command: str) -> str:
@@ -99,9 +100,13 @@ def _page(
     crash: Crash | None,
     notes: list[str],
     last: str | None = None,
+    *,
+    culprit_first: bool = False,
 ) -> str:
     head = [style(printable(title), bold=True)]
     head += [row(label, lines) for label, lines in rows.items() if lines]
     blocks = ["\n".join(head), f"{headline(crash)}\n{describe(crash)}" if crash else None]
+    if crash and crash.culprit and culprit_first:
+        blocks.reverse()
     blocks += ["\n".join(map(printable, notes)), last]
     return "\n\n".join(filter(None, blocks))

@@ -52,7 +52,9 @@ def annotations(crashes: Sequence[Crash], workspace: str, knowledge: Knowledge) 
 
 def _places(crash: Crash, workspace: str, knowledge: Knowledge) -> Iterator[tuple[str, int | None]]:
     """Files and lines of the repository, the nearest to the crash first."""
-    frames = [(f.file, f.line) for f in crash.python_stack if not is_python_noise(f, knowledge)]
+    culprit = crash.culprit
+    frames = [(culprit.file, culprit.line)] if culprit and culprit.file else []
+    frames += [(f.file, f.line) for f in crash.python_stack if not is_python_noise(f, knowledge)]
     frames += [(f.file, f.line) for f in crash.native_stack if f.file]
     frames.append((TestId(crash.test).file, None))
     root = os.path.join(os.path.realpath(workspace), "")

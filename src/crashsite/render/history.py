@@ -3,7 +3,9 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from crashsite.diagnose import advice_for
+from msgspec.structs import replace
+
+from crashsite.diagnose import advice_for, is_symptom
 from crashsite.model import (
     Bisection,
     Coverage,
@@ -55,7 +57,10 @@ def next_command(found: Subject) -> str:
     else:
         tests = [f"-k={test.name}"] if test else []
     words, command = ["repro"], ["pytest", *tests]
-    if not test and (local := [o.job.command for o in found.occurrences if o.job.command]):
+    # The test that meets a symptom may pass alone.
+    if (not test or is_symptom(found.crash)) and (
+        local := [o.job.command for o in found.occurrences if o.job.command]
+    ):
         command = local[-1]
     if trend.regression and trend.last_good and trend.first_bad:
         good, bad = trend.last_good.commit, trend.first_bad.commit
@@ -134,6 +139,15 @@ def _point(point: Point) -> str:
 
 def reproduction(subject: Subject | None) -> Reproduction | None:
     return subject.result("repro", Reproduction) if subject else None
+
+
+def with_culprit(crash: Crash, subject: Subject | None) -> Crash:
+    """The crash with the culprit that `repro` has found for it. It keeps its place and its id."""
+    repro = reproduction(subject)
+    found = repro.crash if repro else None
+    if crash.culprit or not (found and found.culprit):
+        return crash
+    return replace(crash, culprit=found.culprit, cause=found.cause, advice=found.advice)
 
 
 def advice(crash: Crash, subject: Subject | None) -> list[str]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from crashsite.diagnose import BUILT_IN, blame, is_python_noise, meanwhile
-from crashsite.model import RECORD_MARK, Crash, Environment, Record, ThreadStack
+from crashsite.diagnose import BUILT_IN, blame, is_cpython, is_python_noise, meanwhile
+from crashsite.model import RECORD_MARK, Crash, CulpritStacks, Environment, Record, ThreadStack
 from crashsite.redact import Redactor
+from crashsite.render.stacks import brief, culprit_stacks
 from crashsite.render.text import to_json
 
 _FRAMES = 8
@@ -20,15 +21,24 @@ def ci_line(crash: Crash, environment: Environment | None) -> str:
     first = crash.native_stack.index(innermost) if innermost else 0
     callers = [frame for frame in crash.python_stack[1:] if not is_python_noise(frame, BUILT_IN)]
     main = meanwhile(crash, BUILT_IN)
+    native = crash.native_stack[first : first + _FRAMES]
+    if first and crash.kind == "segfault" and is_cpython(native[0], BUILT_IN):
+        native.insert(0, crash.native_stack[0])  # Or it would pass for a fault of CPython's own.
+    stacks = {name: brief(x, _FRAMES // 2, BUILT_IN) for name, x in culprit_stacks(crash).items()}
+    culprit = crash.culprit and msgspec.structs.replace(
+        crash.culprit, stacks=CulpritStacks(**stacks)
+    )
     short = msgspec.structs.replace(
         crash,
         python_stack=(crash.python_stack[:1] + callers)[:_FRAMES],
-        native_stack=crash.native_stack[first : first + _FRAMES],
+        native_stack=native,
+        culprit=culprit,
         other_threads=[ThreadStack(main[:_FRAMES])] if main else [],
         output=None,
         line_hashes={},
     )
     record = msgspec.to_builtins(Redactor().record(Record(short, environment)))
+    record["crash"]["collecting"] = crash.collecting or None
     record["crash"]["message"] = (record["crash"]["message"] or "")[:_LONGEST_MESSAGE] or None
     return RECORD_MARK + to_json(_compact(record))
 

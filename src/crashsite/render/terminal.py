@@ -19,14 +19,19 @@ from crashsite.render.history import (
 )
 from crashsite.render.stacks import (
     FRAMES,
+    brief,
+    culprit_stacks,
+    died_in_access,
     native_line,
     python_line,
     relevant_frames,
+    stack_lines,
     without_repeats,
 )
 from crashsite.render.text import count_of, first_few, minute, printable, row
 
 _GROUPS, _OCCURRENCES = 10, 25
+_CULPRIT_FRAMES = 2
 
 
 def headline(crash: Crash) -> str:
@@ -50,8 +55,14 @@ def describe(crash: Crash, *, verbose: bool = False, knowledge: Knowledge = BUIL
     python = [f for f in crash.python_stack if verbose or not is_python_noise(f, knowledge)]
     native = crash.native_stack if verbose else relevant_frames(crash.native_stack, knowledge)
     limit = None if verbose else FRAMES
+    if crash.culprit and not verbose:
+        limit = 0 if died_in_access(crash, knowledge) else _CULPRIT_FRAMES
     rows = {
         "cause": [crash.cause],
+        **{
+            name: stack_lines(stack if verbose else brief(stack, _CULPRIT_FRAMES, knowledge))
+            for name, stack in culprit_stacks(crash).items()
+        },
         "known": [crash.known_issue] if crash.known_issue else [],
         "message": (crash.message or "").splitlines()[: None if verbose else 4],
         "executing": instruction,

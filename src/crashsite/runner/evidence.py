@@ -5,8 +5,8 @@ import signal
 from contextlib import suppress
 
 from crashsite.agent import position
-from crashsite.diagnose import is_exiting
-from crashsite.logs import last_dump, last_words
+from crashsite.diagnose import is_exiting, own_frame
+from crashsite.logs import last_dump, last_words, reported_culprit
 from crashsite.model import Evidence, ThreadStack
 from crashsite.runner.console import Console
 from crashsite.runner.processes import Process
@@ -53,11 +53,26 @@ def complete(
         )
         if not evidence.message and evidence.signal == "SIGABRT" and alone and not by_python:
             evidence.message = _last_paragraph(lines)
+    if not evidence.culprit and not evidence.stated_kind:
+        _add_reported_culprit(evidence, stderr)
     return evidence
+
+
+def _add_reported_culprit(evidence: Evidence, stderr: str) -> None:
+    """A sanitizer ends the process inside the bad access, so our own stacks are those of it."""
+    evidence.culprit = reported_culprit(stderr, evidence)
+    access = evidence.culprit and evidence.culprit.stacks.access
+    if access and "Sanitizer" in (evidence.message or ""):
+        access.python_stack = evidence.python_stack
+        ours, theirs = own_frame(evidence.native_stack), own_frame(access.native_stack)
+        # Ours name the module too, which a sanitizer leaves out where it has the source.
+        if ours and theirs and theirs.function in (None, ours.function):
+            access.native_stack = evidence.native_stack
 
 
 def _add_dump(evidence: Evidence, text: str) -> None:
     dump = last_dump(text)
+    evidence.collecting = dump.collecting
     evidence.python_stack, *main = (
         [frame for frame in stack if not frame.file.startswith("<_crashsite")]
         for stack in [dump.current, *(x for x in dump.threads[-1:] if x is not dump.current)]

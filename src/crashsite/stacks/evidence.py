@@ -13,10 +13,11 @@ from typing import NamedTuple, TypeVar
 from crashsite.binaries import demangle, instruction_at
 from crashsite.diagnose import TERMINATE
 from crashsite.environment import distributions
-from crashsite.model import Evidence, NativeFrame, ThreadStack
-from crashsite.stacks import cxx_exceptions, glibc
+from crashsite.model import Culprit, CulpritStacks, Evidence, NativeFrame, PythonFrame, ThreadStack
+from crashsite.stacks import cxx_exceptions, gil, glibc
 from crashsite.stacks.cpython import python_stacks
 from crashsite.stacks.faults import decode_fault, original_fault
+from crashsite.stacks.pointers import bad_pointer
 from crashsite.stacks.snapshot import Fault, Registers, Snapshot
 from crashsite.stacks.unwinder import FrameCache
 
@@ -40,6 +41,8 @@ class _NativeState(NamedTuple):
     newly_named: FrameCache
     abort_message: str | None = None
     variables: dict[str, str] | None = None
+    in_api: dict[int, list[NativeFrame]] | None = None
+    """The stacks of the threads that must hold the GIL."""
 
 
 def warm_up(architecture: str) -> None:
@@ -63,6 +66,8 @@ def read_evidence(snapshot: Snapshot) -> tuple[Evidence, dict[str, str] | None]:
     evidence = Evidence(main_thread=tid == main, exit_code=snapshot.exit_code)
     if fault:
         decode_fault(snapshot, fault, evidence)
+        if fault.registers:
+            evidence.bad_pointer = bad_pointer(snapshot.memory, fault.registers, evidence)
     python = python_job()
     if python is None and fault is snapshot.fault and _only_ancestors_may_read():
         with suppress(Exception):  # No handler ran, so there is no dump to fall back on.
@@ -79,6 +84,8 @@ def read_evidence(snapshot: Snapshot) -> tuple[Evidence, dict[str, str] | None]:
         for other, registers in starts.items()
         if other != tid and (registers or python.get(other))
     ]
+    if native.in_api and not evidence.stated_kind:
+        evidence.culprit = _without_gil(snapshot, native.in_api, python)
     if snapshot.system == "windows":
         _add_thrown_exception(snapshot, fault, starts[tid], evidence)
     return evidence, native.variables
@@ -93,13 +100,27 @@ def _read_native(
     with closing(SystemUnwinder(snapshot, ChainMap(newly_named, _named_frames))) as unwinder:
         walks = {tid: unwinder.walk(start) for tid, start in starts.items() if start}
         modules = (snapshot.module_at(inside) for walk in walks.values() for _, inside in walk)
+        stacks = {tid: unwinder.name(walk) for tid, walk in walks.items()}
         return _NativeState(
-            {tid: unwinder.name(walk) for tid, walk in walks.items()},
+            stacks,
             list(dict.fromkeys(module.path for module in modules if module)),
             newly_named,
             glibc.abort_message(unwinder) if fault and fault.signal == "SIGABRT" else None,
             glibc.environment_variables(unwinder),
+            gil.threads_in_api(unwinder, fault, stacks) if snapshot.system == "linux" else None,
         )
+
+
+def _without_gil(
+    snapshot: Snapshot, in_api: dict[int, list[NativeFrame]], python: dict[int, list[PythonFrame]]
+) -> Culprit | None:
+    holders = _isolated(lambda: gil.gil_holders(snapshot))()
+    for tid, stack in in_api.items():
+        if holders is not None and tid not in holders:
+            detail = None if tid == snapshot.thread.id else "a race that another thread died of"
+            stacks = CulpritStacks(ThreadStack(python.get(tid, []), stack))
+            return Culprit(bug="no-gil", stacks=stacks, detail=detail)
+    return None
 
 
 def _add_thrown_exception(

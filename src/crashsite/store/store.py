@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from crashsite import diagnose
-from crashsite.diagnose import BUILT_IN, Knowledge, as_id, diagnose_again, group_id
+from crashsite.diagnose import BUILT_IN, Knowledge, as_id, diagnose_again, group_id, is_symptom
 from crashsite.errors import UserError
 from crashsite.model import (
     Coverage,
@@ -35,6 +35,8 @@ _EVIDENCE = (
     "JOIN evidence ON crash = crashes.id JOIN environments ON environments.id = environment "
     "JOIN jobs ON jobs.id = job"
 )
+_SOON = 6 * 3600
+"""In seconds. After longer, the same command may be running other code."""
 _AMONG = "IN (SELECT value FROM json_each(?))"
 
 
@@ -201,16 +203,38 @@ class Store:
         # An experiment may have been saved under an id that this store never had for the crash.
         former = [] if crash.out_of_memory else crash.aliases
         unused = [each for each in former if all(each != group.id for group in overview.groups)]
+        occurrences, experiments = self.occurrences(*ids), self.experiments(chosen, *ids, *unused)
+        if "repro" not in experiments and is_symptom(crash, self._knowledge):
+            experiments |= self._culprit_search(ids, occurrences)
         return Subject(
             id=chosen,
             groups=groups,
             family=family,
             crash=msgspec.structs.replace(crash, known_issue=groups[0].known_issue),
             environment=environment,
-            occurrences=self.occurrences(*ids),
-            experiments=self.experiments(chosen, *ids, *unused),
+            occurrences=occurrences,
+            experiments=experiments,
             coverage=overview.coverage,
         )
+
+    def _culprit_search(
+        self, groups: list[str], occurrences: list[Occurrence]
+    ) -> dict[str, dict[str, object]]:
+        """The `repro` that found a culprit in a command, about when that command had this symptom.
+
+        One corruption dies in many places, so the search may be saved under another group.
+        """
+        query = (
+            "SELECT data FROM experiments WHERE kind = 'repro' AND EXISTS (SELECT 1 FROM crashes "
+            f"JOIN jobs ON jobs.id = job WHERE crashes.grp {_AMONG} "
+            "AND experiments.time - started BETWEEN -? AND ?) ORDER BY id DESC"
+        )
+        commands = [each.job.command for each in occurrences]
+        for (data,) in self._db.execute(query, [_json(groups), _SOON, _SOON]):
+            result = msgspec.json.decode(data)
+            if (result.get("crash") or {}).get("culprit") and result.get("command") in commands:
+                return {"repro": result}
+        return {}
 
     def occurrences(self, *groups: str) -> list[Occurrence]:
         """Each time that these groups were seen, the oldest first."""

@@ -49,7 +49,7 @@ def read(window: Window, line: LogLine) -> DeathReport | None:
     glued = dump.end is not None and "\\n" not in text and not re.match(r"(?:E +)?[-+?] ", prefix)
     if evidence is None or is_quoted(window, line, "" if glued else prefix):
         return None
-    evidence.python_stack = dump.current
+    evidence.python_stack, evidence.collecting = dump.current, dump.collecting
     if evidence.stated_kind == "timeout":
         evidence.python_stack = test_thread(dump.threads)
     report = DeathReport(Reporter.PYTHON, evidence, line.start, dump.end or line.end, prefix)

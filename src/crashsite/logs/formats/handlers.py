@@ -1,4 +1,4 @@
-"""Read the native stacks that sanitizers and signal handlers print from the dying process."""
+"""Read the native stacks that signal handlers print from the dying process."""
 
 import re
 from itertools import islice, takewhile
@@ -10,61 +10,12 @@ from crashsite.logs.report import DeathReport, Reporter
 from crashsite.logs.signals import from_signal, from_status, signal_named
 from crashsite.model import Evidence, NativeFrame
 
-_SANITIZER = r"(?:==(\d{1,9})== ?)?(ERROR|WARNING): (?!Leak)(\w+Sanitizer):? \w.*"
-_MODULE = r" *\(([^()]+?)(?::(?:arm|x86)\w+)?\+(0x[0-9a-f]+)\)$"
-_SOURCE = r" +(?:<null>|(\S+?):(\d{1,9})(?::\d+)?|(\S*[\\/]\S*|\S+\.\w{1,3}))$"
-_HISTORY = r"freed by|allocated by|is located|Previous |created by|SUMMARY|Fatal Python"
 _HEX = "0x[0-9a-f]+"
 _STOP = r"Fatal Python|End of error|\*\*\* SIG|Process received|terminate called|Exception raised"
-_VALGRIND = r"==\d+== Process terminating with default action of signal \d+ \((SIG\w+)\)"
-_VALGRIND_FRAME = (
-    r"==\d+== +(?:at|by) 0x[0-9A-F]+: (.*?)(?: \((?:in (.*)|([^\s():]+):(\d{1,9}))\))?$"
-)
 _GNU = r"Program received signal (SIG[A-Z]+): "
 _INTEL = r"forrtl: severe \(\d+\): (SIG[A-Z]+), "
 _JVM = r"# +(?:(SIG[A-Z]+) \(0x\w+\)|EXCEPTION_\w+ \((0x[0-9a-f]{8})\)) at pc=0x"
 _JVM_FRAME = r"# [CV] +\[(\S+?)\+(0x[0-9a-f]+)\](?: +(.+)\+(0x[0-9a-f]+))?"
-
-
-def sanitizer(window: Window, line: LogLine) -> DeathReport | None:
-    """Read a report of AddressSanitizer or a relative. Only its first stack is the fault."""
-    header = re.search(_SANITIZER, line.text)
-    if not header or is_quoted(window, line, prefix := line.text[: header.start()]):
-        return None
-    lines = window.after(line.end, line.writer)
-    frames, end = read_stack(lines, _sanitizer_frame, line.end, max_gap=8, stop=_HISTORY)
-    # faulthandler raises the signal again, and a sent signal has no address.
-    raised = any(re.search(r"pthread_kill|raise$", found.function or "") for found in frames[:2])
-    evidence = Evidence(
-        fatal=header[2] == "ERROR" or header[3] == "MemorySanitizer",
-        message=header[0],
-        native_stack=below_handlers(frames),
-        pid=number(header[1]),
-    )
-    address = re.search(r"SEGV on unknown address (0x[0-9a-f]{1,16}) ", header[0])
-    if address and not raised:
-        evidence.fault_address = int(address[1], 16)
-    for later in islice(window.after(end, line.writer), 1000):
-        if later.text.startswith("SUMMARY: "):
-            end = later.end
-        if re.search(r"SUMMARY: |Fatal Python|Sanitizer: |exit code", later.text):
-            break
-    return DeathReport(Reporter.HANDLER, evidence, line.start, end, prefix.rstrip("= "))
-
-
-def _sanitizer_frame(text: str) -> NativeFrame | None:
-    if not (match := re.match(r"#\d+ +(?:0x[0-9a-f]+ *)?(?:in )?(.*)", text)):
-        return None
-    rest = re.sub(r" \(BuildId: \w+\)$", "", match[1])
-    module = offset = file = lineno = None
-    if where := re.search(_MODULE, rest):
-        module, offset, rest = where[1], int(where[2], 16), rest[: where.start()]
-    if source := re.search(_SOURCE, rest):
-        file, lineno, rest = source[1] or source[3], source[2], rest[: source.start()]
-    if inside := re.search(r"\+(0x[0-9a-f]+)$", rest):
-        return frame(module, rest[: inside.start()], int(inside[1], 16), file=file, line=lineno)
-    named = rest and rest != "<null>"
-    return frame(module, rest, None if named else offset, file=file, line=lineno)
 
 
 def backtrace(window: Window, line: LogLine) -> DeathReport | None:
@@ -142,21 +93,6 @@ def _c10_windows(text: str) -> NativeFrame | None:
     if re.fullmatch(r"[0-9]{1,9}", match[6]):
         return frame(match[3], match[4], offset, file=match[5], line=match[6])
     return frame(match[3], match[4], offset, exported=True)
-
-
-def valgrind(window: Window, line: LogLine) -> DeathReport | None:
-    """Read valgrind's report of a fatal signal. The errors before it end no process."""
-    header = re.search(_VALGRIND, line.text)
-    if not header or not (evidence := from_signal(header[1])).fatal:
-        return None
-    frames, end = read_stack(window.after(line.end), _valgrind_frame, line.end, stop="HEAP SUMMARY")
-    evidence.native_stack = below_handlers(frames)
-    return DeathReport(Reporter.DEBUGGER, evidence, line.start, end, line.text[: header.start()])
-
-
-def _valgrind_frame(text: str) -> NativeFrame | None:
-    match = re.match(_VALGRIND_FRAME, text)
-    return frame(match[2], match[1], file=match[3], line=match[4]) if match else None
 
 
 def fortran(window: Window, line: LogLine) -> DeathReport | None:

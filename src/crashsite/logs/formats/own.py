@@ -8,7 +8,18 @@ import msgspec
 
 from crashsite.logs.lines import LogLine, Window
 from crashsite.logs.report import DeathReport, Reporter
-from crashsite.model import RECORD_MARK, Crash, Kind, NativeFrame, PythonFrame, Record
+from crashsite.model import (
+    RECORD_MARK,
+    Bug,
+    Crash,
+    Culprit,
+    CulpritStacks,
+    Kind,
+    NativeFrame,
+    PythonFrame,
+    Record,
+    ThreadStack,
+)
 
 _LONGEST_RECORD = 1 << 18
 _HEADLINE = (
@@ -18,7 +29,8 @@ _HEADLINE = (
     r"(?: \((?P<phase>collection|setup|call|teardown|exit)\))?)?(?:, (?P<count>\d{1,5}) times)?$"
 )
 _ROW = (
-    r"(cause|known|message|executing|native|python|meanwhile|signature|next|also in|log) {2,}(.*)"
+    r"(cause|access|freed|allocated|known|message|executing|native|python|meanwhile|signature"
+    r"|next|also in|log) {2,}(.*)"
 )
 _SIGNATURE = r"signature +(.*?) +\[([0-9a-f]{10}), (strong|medium|weak)\]$"
 
@@ -83,11 +95,10 @@ def _unescaped(text: str) -> str:
 
 def _crash(head: dict[str, Any], rows: dict[str, list[str]], signature: re.Match[str]) -> Crash:
     native = [_native(text) for text in rows.get("native", [])]
-    python = [
-        PythonFrame(frame[2], int(frame[3]) if frame[3] else None, frame[1])
-        for text in rows.get("python", [])
-        if (frame := re.match(r"(\S+) +(.*):(?:(\d{1,9})|\?)(?: +\(repeats\))?$", text))
-    ]
+    python = [*filter(None, map(_python, rows.get("python", [])))]
+    culprit = _culprit(signature[1], rows)
+    if culprit and culprit.stacks.access and not (native or python):
+        python, native = culprit.stacks.access.python_stack, culprit.stacks.access.native_stack
     by_python = bool(re.match(r"[\w-]+: \S+\.py:", signature[1]))
     strength: Any = signature[3]
     return Crash(
@@ -100,6 +111,7 @@ def _crash(head: dict[str, Any], rows: dict[str, list[str]], signature: re.Match
         message="\n".join(rows.get("message", [])) or None,
         python_stack=python,
         native_stack=native,
+        culprit=culprit,
         native_module=native[0].module if native else None,
         cause=" ".join(rows.get("cause", [])),
         advice=rows.get("next", []),
@@ -111,6 +123,23 @@ def _crash(head: dict[str, Any], rows: dict[str, list[str]], signature: re.Match
     )
 
 
+def _culprit(signature: str, rows: dict[str, list[str]]) -> Culprit | None:
+    bug: Any = signature.partition(": ")[0]
+    if bug not in get_args(Bug):
+        return None
+    stacks = CulpritStacks()
+    for name in rows.keys() & CulpritStacks.__struct_fields__:
+        python = [text for text in rows[name] if re.search(r"(?:\.py|>):[\d?]+(?:  |$)", text)]
+        native = [_native(text) for text in rows[name] if text not in python]
+        setattr(stacks, name, ThreadStack([*filter(None, map(_python, python))], native))
+    return Culprit(bug=bug, stacks=stacks)
+
+
+def _python(text: str) -> PythonFrame | None:
+    frame = re.match(r"(\S+) +(.*):(?:(\d{1,9})|\?)(?: +\(repeats\))?$", text)
+    return PythonFrame(frame[2], int(frame[3]) if frame[3] else None, frame[1]) if frame else None
+
+
 def _native(text: str) -> NativeFrame:
     name, *where = text.removesuffix("  (repeats)").split("  ")
     if (where or [name]) == ["generated code"]:
@@ -119,4 +148,7 @@ def _native(text: str) -> NativeFrame:
         offset = re.search(r"\+(0x[0-9a-f]+)$", name)
         return NativeFrame(name.partition("+0x")[0], None, int(offset[1], 16) if offset else None)
     function = name.removesuffix(" (nearest export)")
-    return NativeFrame(where[0], function, None, function == name)
+    source = re.fullmatch(r"(.+):(\d{1,9})", where[-1])
+    file, line = (source[1], int(source[2])) if source else (None, None)
+    module = None if source and len(where) == 1 else where[0]
+    return NativeFrame(module, function, None, function == name, file, line)

@@ -8,7 +8,7 @@ from crashsite.diagnose import BUILT_IN, Knowledge
 from crashsite.diagnose.same_bug import ids_of
 from crashsite.model import Case, Environment, Findings, Report
 from crashsite.redact import Redactor
-from crashsite.render.history import advice, by_harm, next_command
+from crashsite.render.history import advice, by_harm, next_command, with_culprit
 from crashsite.render.markdown import sections
 from crashsite.render.markdown.markup import (
     Markup,
@@ -29,7 +29,7 @@ _IN_FULL = 20
 
 
 def draft(case: Case, knowledge: Knowledge = BUILT_IN) -> Report:
-    case = _shareable(case)
+    case = _shareable(structs.replace(case, crash=with_culprit(case.crash, case.history)))
     return _report(case, fitted(lambda md: _draft(md, case, knowledge), LIMIT))
 
 
@@ -56,6 +56,7 @@ def _shareable(case: Case) -> Case:
         "python_stack": [],
         "native_stack": [],
         "other_threads": [],
+        "culprit": None,
         "output": None,
         "environment": None,
     }

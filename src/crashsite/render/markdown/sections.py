@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from crashsite.diagnose import Knowledge, gist, is_python_noise
+from crashsite.diagnose import BUG_NAMES, Knowledge, gist, is_python_noise
 from crashsite.model import Case, Crash, Environment, Likeness, Subject, TestId
 from crashsite.render.environments import environment_rows
 from crashsite.render.history import (
@@ -15,7 +15,17 @@ from crashsite.render.history import (
     trend_rows,
 )
 from crashsite.render.markdown.markup import Markup, bullets, folded, joined
-from crashsite.render.stacks import native_line, python_line, relevant_frames, without_repeats
+from crashsite.render.stacks import (
+    STACK_TITLES,
+    brief,
+    culprit_stacks,
+    died_in_access,
+    native_line,
+    python_line,
+    relevant_frames,
+    stack_lines,
+    without_repeats,
+)
 from crashsite.render.text import LINKED_ROWS, count_of, minute, requoted
 
 _FRAMES, _MESSAGE_LINES, _THREADS = 8, 8, 4
@@ -36,6 +46,15 @@ _OPEN_ROWS = 10
 
 def title(crash: Crash) -> list[tuple[str, str]]:
     """Our words and the crash's names, in pairs."""
+    if culprit := crash.culprit:
+        module = (culprit.module or "").partition(".")[0]
+        during = TestId(culprit.test or crash.test).name
+        names = {
+            "in": culprit.function or module,
+            "of": culprit.function and module,
+            "during": during,
+        }
+        return [(BUG_NAMES[culprit.bug], ""), *((word, x[:70]) for word, x in names.items() if x)]
     name = _NAMES.get(crash.kind, crash.kind.replace("-", " ").capitalize())
     needs = crash.instruction.requires if crash.instruction else []
     wide = crash.kind == "illegal-instruction" and any(x.startswith("avx512") for x in needs)
@@ -91,6 +110,12 @@ def frames(md: Markup, crash: Crash, knowledge: Knowledge) -> str:
         "Native": without_repeats(map(native_line, relevant_frames(crash.native_stack, knowledge))),
         "Python": without_repeats(map(python_line, python)),
     }
+    if crash.culprit:
+        died = {f"Where it died ({name})": lines for name, lines in stacks.items()}
+        stacks = {
+            STACK_TITLES[name]: stack_lines(brief(stack, _FRAMES // 2, knowledge))
+            for name, stack in culprit_stacks(crash).items()
+        } | ({} if died_in_access(crash, knowledge) else died)
     return joined(
         *(
             joined(f"{name}, innermost first:", md.block(lines[:_FRAMES]))
@@ -103,9 +128,9 @@ def frames(md: Markup, crash: Crash, knowledge: Knowledge) -> str:
 def whole_stacks(md: Markup, crash: Crash) -> str:
     stacks = [("Whole native stack", [*map(native_line, crash.native_stack)])]
     stacks.append(("Whole Python stack", [*map(python_line, crash.python_stack)]))
+    stacks += [(STACK_TITLES[name], stack_lines(x)) for name, x in culprit_stacks(crash).items()]
     for thread in crash.other_threads[: min(_THREADS, md.rows // 20)]:
-        lines = [*map(native_line, thread.native_stack), *map(python_line, thread.python_stack)]
-        stacks.append(("Another thread", lines))
+        stacks.append(("Another thread", stack_lines(thread)))
     return joined(
         *(
             folded(f"{name} ({len(lines)} frames)", md.block(without_repeats(lines)))

@@ -29,9 +29,17 @@ from crashsite.render.history import (
     next_command,
     reproduction,
     trend_rows,
+    with_culprit,
 )
 from crashsite.render.page.counts import JobCounts, axes_of, is_yes_or_no, label
-from crashsite.render.stacks import native_line, python_line, relevant_frames
+from crashsite.render.stacks import (
+    STACK_TITLES,
+    brief,
+    culprit_stacks,
+    native_line,
+    python_line,
+    relevant_frames,
+)
 from crashsite.render.text import LINKED_ROWS, is_link, minute, printable, requoted
 
 _LONGEST = 4000
@@ -84,7 +92,7 @@ class PageData:
         return {"groups": family.groups, "count": family.count, "rows": self._rows(rows)}
 
     def _group(self, subject: Subject) -> dict[str, object]:
-        crash, trend, text = subject.crash, subject.trend, self._text
+        crash, trend, text = with_culprit(subject.crash, subject), subject.trend, self._text
         factors = [*trend.factors, *(subject.family.factors if subject.family else ())]
         repro, instruction = reproduction(subject), crash.instruction
         rows = trend_rows(trend, False) | experiment_rows(subject)
@@ -141,7 +149,14 @@ class PageData:
         knowledge = self._knowledge
         opened = set(relevant_frames(crash.native_stack, knowledge)[:_OPEN_FRAMES])
         own = [f for f in crash.python_stack if not is_python_noise(f, knowledge)]
+        culprit = []
+        for name, stack in culprit_stacks(crash).items():
+            shown = brief(stack, _OPEN_FRAMES // 2, knowledge)
+            runs = self._runs(stack.native_stack, set(shown.native_stack))
+            runs += self._runs(stack.python_stack, set(shown.python_stack))
+            culprit.append((STACK_TITLES[name], runs))
         return {
+            "culprit": culprit,
             "native": self._runs(crash.native_stack, opened),
             "python": self._runs(crash.python_stack, set(own[:_OPEN_FRAMES])),
         }

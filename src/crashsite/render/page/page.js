@@ -80,6 +80,7 @@ const describe = (group) => [
     group.known && make("p", null, "Known issue: ", link(group.known, group.known)),
     group.message && make("pre", null, group.message),
     facts(group.rows)),
+  ...group.culprit.map(([title, runs]) => stack(`${title}, innermost first`, runs)),
   timeline(group),
   grid(group),
   stack("Native stack, innermost first", group.native),
@@ -92,7 +93,7 @@ const describe = (group) => [
 ].filter(Boolean);
 
 function haystack(group) {
-  const frames = [...group.native, ...group.python].flatMap(([, run]) => run.flatMap((at) => data.frames[at]));
+  const frames = [...group.culprit.flatMap(([, runs]) => runs), ...group.native, ...group.python].flatMap(([, run]) => run.flatMap((at) => data.frames[at]));
   const words = [`crashsite${group.id}`, `${group.kind}: ${group.name}`, group.cause, group.message, group.known && `known ${group.known}`];
   return [...new Set([...words, ...frames, ...group.occurrences.flat(), ...group.rows.flat(2)])].join("\n").toLowerCase();
 }
