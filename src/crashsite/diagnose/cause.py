@@ -110,7 +110,8 @@ def explain(
     said = gist(evidence.message)
     where = _where(evidence, kind, blamed, knowledge)
     if rule and rule.certain:
-        cause = f"{rule.cause}; it died{where}" if where and evidence.fatal else rule.cause
+        died = f"the crash{where} is only a symptom" if damage else where and f"it died{where}"
+        cause = f"{rule.cause}; {died}" if died and evidence.fatal else rule.cause
         said = gist(matched_line(rule, evidence)) or said
     elif damage:
         cause = f"{damage}; the crash{where} is only a symptom"

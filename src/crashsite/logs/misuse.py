@@ -13,7 +13,7 @@ _VALGRIND_BLOCK = (
 _LOADER = re.compile(r"ld-|dl-\w+\.c$")
 
 
-class Position(NamedTuple):
+class BlockPosition(NamedTuple):
     """Where an address lies: `distance` bytes after, before or inside a block of `size` bytes."""
 
     distance: int
@@ -22,7 +22,11 @@ class Position(NamedTuple):
 
 
 def culprit_of(
-    bug: Bug, action: str, position: Position | None, stacks: CulpritStacks, block: str = "block"
+    bug: Bug,
+    action: str,
+    position: BlockPosition | None,
+    stacks: CulpritStacks,
+    block: str = "block",
 ) -> Culprit:
     """`action` is `read`, `write` or `free`. `block` is the word for what was misused."""
     block = f"freed {block}" if bug == "use-after-free" else block
@@ -75,7 +79,7 @@ def valgrind_error(what: str, where: str, stacks: list[list[NativeFrame]]) -> Cu
     if freed and history:
         known.freed = history.pop(0)
     known.allocated = history[0] if history else None
-    return culprit_of(bug, action, Position(distance, block[2], size), known)
+    return culprit_of(bug, action, BlockPosition(distance, block[2], size), known)
 
 
 def harm(what: str) -> int:

@@ -64,6 +64,7 @@ def _add_reported_culprit(evidence: Evidence, stderr: str) -> None:
     access = evidence.culprit and evidence.culprit.stacks.access
     if access and "Sanitizer" in (evidence.message or ""):
         access.python_stack = evidence.python_stack
+        evidence.native_stack = evidence.native_stack or access.native_stack
         ours, theirs = own_frame(evidence.native_stack), own_frame(access.native_stack)
         # Ours name the module too, which a sanitizer leaves out where it has the source.
         if ours and theirs and theirs.function in (None, ours.function):

@@ -60,9 +60,11 @@ def _running_cpython(unwinder: Unwinder) -> Iterator[tuple[int, list[NativeFrame
     snapshot = unwinder.snapshot
     for thread in snapshot.threads:
         if thread.registers and thread.id != snapshot.thread.id:
-            module = snapshot.module_at(thread.registers["pc"])
-            if module and _INTERPRETER.match(module.name):
-                yield thread.id, unwinder.name(unwinder.walk(thread.registers))
+            walk = unwinder.walk(thread.registers)
+            # It may be one call further in, in the C library's `memset` or `malloc`.
+            modules = (snapshot.module_at(inside) for _, inside in walk[:2])
+            if any(module and _INTERPRETER.match(module.name) for module in modules):
+                yield thread.id, unwinder.name(walk)
 
 
 def _needs_gil(stack: list[NativeFrame], *, faulted: bool = False) -> bool:

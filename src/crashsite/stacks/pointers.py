@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from crashsite.binaries import instruction_at
 from crashsite.model import Evidence
 from crashsite.stacks.snapshot import Memory, Registers
 
@@ -31,11 +32,17 @@ def bad_pointer(
     operand = _OPERAND.search(instruction.text)
     if not operand or (pointer := registers.get(operand[1])) is None:
         return None
-    # Many structures hold a zero, so a null type counts only where its flags are being tested.
-    if pointer == 0 and not instruction.text.startswith("test"):
-        return None
-    word, offset = pointer.to_bytes(8, "little"), _TYPE_OFFSETS[operand[2]]
-    objects = (
-        value for value in registers.values() if value and value % 8 == 0 and value < 1 << 56
-    )
+    offset = _TYPE_OFFSETS[operand[2]]
+    if _was_just_loaded(memory, registers["pc"], operand[1], offset):
+        return "type"
+    # Any structure may hold a zero, but another value is there only if it was read from there.
+    word = pointer.to_bytes(8, "little")
+    objects = (value for value in registers.values() if pointer and 0 < value < 1 << 56)
     return "type" if any(memory.read(value + offset, 8) == word for value in objects) else None
+
+
+def _was_just_loaded(memory: Memory, pc: int, register: str, offset: int) -> bool:
+    """Whether the x86 instruction before `pc` read the register from this offset of a structure."""
+    load = rf"mov {register}, qword ptr \[\w+ \+ (?:{offset}|{offset:#x})\]"
+    before = (instruction_at(memory.read(pc - size, size), "x86_64") for size in (4, 5))
+    return any(each and re.fullmatch(load, each.text) for each in before)

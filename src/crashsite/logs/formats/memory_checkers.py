@@ -4,7 +4,13 @@ import re
 from itertools import islice
 
 from crashsite.logs.lines import LogLine, Window
-from crashsite.logs.misuse import VALGRIND_ERROR, Position, cause_among, culprit_of, valgrind_error
+from crashsite.logs.misuse import (
+    VALGRIND_ERROR,
+    BlockPosition,
+    cause_among,
+    culprit_of,
+    valgrind_error,
+)
 from crashsite.logs.native_stacks import MOST_FRAMES, below_handlers, frame, number, read_stack
 from crashsite.logs.quoted import is_quoted
 from crashsite.logs.report import DeathReport, Reporter
@@ -82,7 +88,7 @@ def _sanitizer_culprit(
         if said := re.match(r"(READ|WRITE) of size ", line.text):
             action = said[1].lower()
         elif (at := re.search(_LOCATED, line.text)) and not position:
-            position = Position(int(at[1]), _SIDES.get(at[2], at[2]), int(at[3] or at[4]))
+            position = BlockPosition(int(at[1]), _SIDES.get(at[2], at[2]), int(at[3] or at[4]))
         elif "underflows this variable" in line.text:
             bug = "underflow"
         elif event := re.match(r"(?:previously )?(freed|allocated) by thread ", line.text):

@@ -1,0 +1,163 @@
+"""A culprit names the crash, joins its symptoms, and leads each form of output."""
+
+import time
+
+import pytest
+from ci_logs import call
+from msgspec.structs import replace
+
+from crashsite import render
+from crashsite.diagnose import BUILT_IN, as_id, diagnose, is_memory_fault, is_symptom
+from crashsite.diagnose.same_bug import has_id, same
+from crashsite.logs import read_log
+from crashsite.model import (
+    Culprit,
+    CulpritStacks,
+    Evidence,
+    Job,
+    NativeFrame,
+    PythonFrame,
+    Reading,
+    Reproduction,
+    ThreadStack,
+)
+from crashsite.redact import Redactor
+from crashsite.store import open_store
+
+MESH = "_mesh.cpython-312-x86_64-linux-gnu.so"
+TEST, PYTHON = "test_a.py::test_grow", [PythonFrame("test_a.py", 7, "test_grow")]
+
+
+def ours(name, line=10, file="/src/mesh.c", **more):
+    return NativeFrame(MESH, name, 4, True, file, line, **more)
+
+
+def cpython(name):
+    return NativeFrame("python3.12", name, 4, True)
+
+
+MEMCPY, LOOP = NativeFrame("libc.so.6", "memcpy", 4, True), cpython("_PyEval_EvalFrameDefault")
+
+
+def segfault(*stack, address=0x7F0000001000, test=TEST, **more):
+    more = {"signal": "SIGSEGV", "python_stack": PYTHON} | more
+    return Evidence(fault_address=address, native_stack=[*stack], test=test, **more)
+
+
+def caught(*stack, bug="use-after-free", **more):
+    stacks = CulpritStacks(
+        ThreadStack(PYTHON, [*stack]),
+        ThreadStack(PYTHON, [ours("shrink", 20)]),
+        ThreadStack(PYTHON, [ours("create", 30)]),
+    )
+    culprit = Culprit(bug=bug, stacks=stacks, detail="a write 0 bytes inside a freed block")
+    return segfault(*stack, culprit=culprit, **more)
+
+
+def symptom(**more):
+    return diagnose(segfault(cpython("visit_decref"), LOOP, test="test_b.py::test_x", **more))
+
+
+@pytest.mark.parametrize(
+    ("stack", "function"),
+    [
+        ([MEMCPY, ours("grow")], "grow"),
+        ([ours("memcpy", 1, "/usr/include/bits/string_fortified.h"), ours("grow")], "grow"),
+        ([ours("std::vector<int>::operator[]", inlined=True), ours("grow")], "grow"),
+        ([ours("put", inlined=True), ours("grow")], "put"),
+        ([ours("Py_INCREF", inlined=True), ours("grow")], "grow"),
+        ([cpython("PyBytes_FromString"), ours("grow")], "grow"),
+        ([ours("roll_die"), ours("grow")], "roll_die"),
+        ([NativeFrame(MESH, None, 0x1234), ours("grow")], None),
+        ([NativeFrame(MESH, "PyInit__mesh", 0x9000), ours("grow")], None),
+        ([cpython("list_item"), LOOP, ours("grow")], None),
+        ([], None),
+    ],
+)
+def test_the_function_is_the_innermost_of_the_users_own(stack, function):
+    assert diagnose(caught(*stack)).culprit.function == function
+
+
+def test_the_culprit_gives_the_cause_and_the_signature():
+    crash = diagnose(caught(MEMCPY, ours("grow")))
+    assert crash.cause == (
+        f"A use after free in grow (mesh.c:10, {MESH}): a write 0 bytes inside a freed block; "
+        f"it was freed in shrink (mesh.c:20, {MESH})."
+    )
+    assert (crash.signature, crash.strength) == ("use-after-free: _mesh!grow", "strong")
+    assert crash.culprit.test == TEST
+    assert as_id(crash.signature) == crash.group
+    assert has_id(crash, [diagnose(segfault(MEMCPY, ours("grow"))).group])
+
+
+def test_one_culprit_is_one_bug_wherever_it_dies():
+    first = diagnose(caught(ours("grow")))
+    elsewhere = diagnose(replace(caught(ours("grow")), signal="SIGABRT", native_stack=[LOOP]))
+    assert first.group == elsewhere.group
+    assert same(first, elsewhere, apart=True)
+    assert not same(first, diagnose(caught(ours("trim"))))
+    assert same(first, symptom())
+    assert not same(first, symptom(), apart=True)
+    assert not same(first, diagnose(segfault(ours("parse"), address=0)))
+
+
+@pytest.mark.parametrize(
+    ("evidence", "symptom", "memory"),
+    [
+        (segfault(cpython("visit_decref"), LOOP, address=8), True, True),
+        (segfault(cpython("PyObject_Hash"), ours("key"), address=0x78), True, True),
+        (segfault(ours("mesh_dealloc"), LOOP), True, True),
+        (segfault(ours("mesh_dealloc"), LOOP, address=0), False, True),
+        (segfault(cpython("PyList_Size"), ours("key"), address=8), False, True),
+        (segfault(MEMCPY, cpython("PyBytes_FromString"), ours("key")), False, True),
+        (segfault(cpython("PyUnicode_DecodeUTF8"), ours("key")), False, True),
+        (segfault(cpython("PyObject_Repr"), NativeFrame("_ctypes.so"), LOOP), False, True),
+        (segfault(collecting=True, address=None), True, True),
+        (segfault(LOOP, stated_kind="stack-overflow"), False, False),
+        (segfault(LOOP, signal_code="SI_USER", address=None), False, False),
+        (segfault(MEMCPY, signal="SIGBUS", fault_file="/data/a.bin"), False, False),
+    ],
+)
+def test_which_faults_are_symptoms(evidence, symptom, memory):
+    crash = diagnose(evidence)
+    assert (is_symptom(crash), is_memory_fault(crash)) == (symptom, memory)
+
+
+def test_secrets_are_masked_in_its_stacks():
+    secret = "q8Zr2LmX9vTb4KpW7sNc"
+    evidence = caught(ours("grow", file=f"/build/{secret}/mesh.c"))
+    masking = Redactor({"API_TOKEN": secret, "DB_PASSWORD": "use-after-free"})
+    crash = diagnose(evidence, masking=masking)
+    assert secret not in repr(crash)
+    assert crash.culprit.bug == "use-after-free"
+
+
+@pytest.mark.parametrize("form", [render.ci_line, lambda crash, _: render.summary([crash])])
+def test_what_run_prints_is_read_back(tmp_path, form):
+    crash = diagnose(caught(MEMCPY, ours("grow")))
+    (tmp_path / "job.log").write_text(form(crash, None) + "\n")
+    (again,) = read_log(tmp_path / "job.log").crashes(BUILT_IN)
+    assert diagnose(again).signature == again.signature == crash.signature
+    assert again.culprit.stacks.freed.native_stack[0].function == "shrink"
+    assert again.culprit.stacks.freed.python_stack == PYTHON
+
+
+@pytest.mark.parametrize("saved_under", ["symptom", "culprit"])
+def test_a_symptom_is_shown_with_what_repro_found(tmp_path, monkeypatch, saved_under):
+    monkeypatch.chdir(tmp_path)
+    crashes = {"symptom": symptom(), "culprit": diagnose(caught(ours("grow")))}
+    job = Job(key="run:1", name="pytest", command=["pytest"], started=int(time.time()))
+    with open_store(create=True) as store:
+        store.add([Reading(job=job, crashes=[crashes["symptom"]], counted=False)])
+        found = Reproduction(command=["pytest"], crash=crashes["culprit"])
+        store.save_experiment(crashes[saved_under].group, "repro", found)
+    group = crashes["symptom"].group
+
+    shown = call("show", group).splitlines()
+    assert shown[1].startswith("  cause      A use after free in grow")
+    assert [line.split()[0] for line in shown[2:8:2]] == ["access", "freed", "allocated"]
+    draft = call("report", group)
+    assert draft.startswith("# Use after free in `grow` of `_mesh` during `test_grow`")
+    assert "Where the memory was freed" in draft
+    call("report", "--html", "page.html")
+    assert "Where the memory was freed" in (tmp_path / "page.html").read_text()
