@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from crashsite.diagnose import advice_for, is_symptom
@@ -143,10 +144,10 @@ def reproduction(subject: Subject | None) -> Reproduction | None:
 
 def with_culprit(crash: Crash, subject: Subject | None) -> Crash:
     """The crash with the culprit that `repro` has found for it. It keeps its place and its id."""
-    repro = reproduction(subject)
-    found = repro.crash if repro else None
-    if crash.culprit or not (found and found.culprit):
+    saved = subject.experiments.get("repro", {}).get("crash") if subject else None
+    if crash.culprit or not (isinstance(saved, dict) and saved.get("culprit")):
         return crash
+    found = convert(saved, Crash)
     return replace(crash, culprit=found.culprit, cause=found.cause, advice=found.advice)
 
 
