@@ -71,6 +71,9 @@ def symptom(**more):
         ([NativeFrame(MESH, None, 0x1234), ours("grow")], None),
         ([NativeFrame(MESH, "PyInit__mesh", 0x9000), ours("grow")], None),
         ([cpython("list_item"), LOOP, ours("grow")], None),
+        ([ours("pybind11::handle::dec_ref"), ours("grow")], "grow"),
+        ([ours("pybind11::handle::dec_ref"), LOOP], "pybind11::handle::dec_ref"),
+        ([NativeFrame(None, "tb_dealloc", None, True, "traceback.c", 9), ours("grow")], "grow"),
         ([], None),
     ],
 )

@@ -211,7 +211,7 @@ def test_address_sanitizer(job):
         ASAN_OPTIONS="detect_leaks=0:color=always",
     )
     crash = the_crash(log)
-    assert (crash.signature, crash.test) == ("heap-corruption: use_after_free", CALL)
+    assert (crash.signature, crash.test) == ("use-after-free: use_after_free", CALL)
 
 
 def test_valgrind(job):

@@ -141,8 +141,8 @@ def advice_for(crash: Crash, tests: list[str]) -> list[str]:
     old, new = _rerun(crash), f"python -m pytest {shlex.join(map(runnable, tests))}"
     if len(tests) < 2 or not all(map(_NODE.match, [crash.test or "", *tests])):
         return advice
-    alone = _ALONE.replace("{rerun}", old)
-    return [line.replace(old, new) for line in advice if line != alone]
+    alone, together = _ALONE.replace("{rerun}", old), f"Run the tests that it needs: {new}"
+    return [together if line == alone else line.replace(old, new) for line in advice]
 
 
 def _rerun(evidence: Evidence) -> str:

@@ -28,9 +28,11 @@ _WAITS = re.compile(
 _BARE_SOURCES = re.compile(
     r"(?:\w*object|obmalloc|ceval\w*|call|abstract|gc|gcmodule|getargs|modsupport|pystate|import"
     r"|bltinmodule|pycore_\w+|refcount|callproc|_ctypes|generated_cases\.c|string_fortified"
+    r"|traceback|errors|codecs|marshal|pythonrun|pylifecycle|sysmodule|structseq|_warnings|hamt"
     r"|io[a-z]+|v?[fs]?n?printf)\.[ch]$"
 )
 """Files of CPython and the C library, as valgrind names them: with no folder and no module."""
+_BINDING = re.compile(r"pybind11::|nanobind::|<?pyo3::")
 _GLUE = re.compile(r"ctypes|ffi")
 _RECURSION = 8
 """A frame that stands this often in a stack belongs to the recursion."""
@@ -171,13 +173,17 @@ def own_frame(stack: Sequence[NativeFrame], knowledge: Knowledge = BUILT_IN) -> 
     """The innermost frame that answers for what a stack did to memory. It may be inlined.
 
     Runtimes, sanitizers, a language's library and CPython only act for their caller. The search
-    ends at the bytecode loop, and at a frame of which nothing is known.
+    ends at the bytecode loop, and at a frame of which nothing is known. A binding library answers
+    only where none of its user's code has called it.
     """
+    binding = None
     for frame in stack:
         if is_eval_loop(frame) or not (frame.module or frame.function or frame.generated):
             break
         name = name_of(frame)
         library = _starts(knowledge.library_functions, name) and not _WRAPPED.match(name or "")
+        if library and not binding and _BINDING.match(name or ""):
+            binding = frame
         if not (
             library
             or _holds(knowledge.library_sources, frame.file)
@@ -186,7 +192,7 @@ def own_frame(stack: Sequence[NativeFrame], knowledge: Knowledge = BUILT_IN) -> 
             or is_interpreter(frame, knowledge)
         ):
             return frame
-    return None
+    return binding
 
 
 def blame(stack: Sequence[NativeFrame], knowledge: Knowledge) -> Blame:
