@@ -293,11 +293,13 @@ def score(cases, options):
     tools, rows = ("repro", "run --guard", "valgrind"), []
     header("Case", "Python", "Bug", "Crashes", *tools)
     for case in cases:
-        crashes, results = crashes_plainly(case, options.limit), dict.fromkeys(tools)
+        # Damaged memory can make a process spin, and our own tests take well under a second.
+        one_run = min(options.limit, 15) if case.modules else options.limit
+        crashes, results = crashes_plainly(case, one_run), dict.fromkeys(tools)
         if crashes and "repro" in options.tools:
             results["repro"] = repro(case, options.limit)
         if "guard" in options.tools:
-            result, found = guard(case, options.limit)
+            result, found = guard(case, one_run)
             results["run --guard"] = result | verdict(found, case.truth)
         wanted = (
             case.version in options.valgrind if case.modules else case.truth.get("valgrind", True)
