@@ -59,7 +59,7 @@ SUITES = {
     "pandas": "--pyargs pandas.tests.libs pandas.tests.tslibs.test_parsing "
     "pandas.tests.io.json.test_ujson pandas.tests.groupby.test_libgroupby",
     "lxml": "--pyargs lxml.tests.test_etree lxml.tests.test_xpathevaluator lxml.tests.test_xslt "
-    "lxml.tests.test_objectify lxml.tests.test_sax",
+    "lxml.tests.test_objectify lxml.tests.test_sax -k 'not test_suite and not _XIncludeTestCase'",
 }
 INVALID = ("InvalidRead", "InvalidWrite", "InvalidFree")
 RUNTIME_OBJECT = re.compile(r"/(vgpreload|libc\.|libstdc\+\+|libpython|python[\d.t]*$)|lib-dynload")
@@ -170,8 +170,9 @@ def own_case(part, name, version, truth):
 def real_cases(options):
     for name in chosen(TRUTH["real"], options):
         truth = TRUTH["real"][name]
-        python = environment("3.11", *truth["requirements"])
-        yield Case(name, "3.11", python, CASES / f"real/test_{name}.py", truth)
+        version = truth.get("python", "3.11")
+        python = environment(version, *truth["requirements"])
+        yield Case(name, version, python, CASES / f"real/test_{name}.py", truth)
     for name in chosen(TRUTH["outside"], options) if options.outside else ():
         truth = TRUTH["outside"][name]
         (test,) = options.outside.resolve().glob(f"**/{name}/test_case.py")
