@@ -198,9 +198,10 @@ def crashes_plainly(case, limit):
 
 def is_true_function(function, truth):
     """Whether a name is a true one, apart from its scope, parameters and a compiler's additions."""
-    name = re.split(r"[(\[]|\.(?:isra|part|constprop|cold|lto_priv)", function)[0]
+    name = function
     while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
         name = shorter
+    name = re.split(r"[(\[]|\.(?:isra|part|constprop|cold|lto_priv)", name)[0]
     start = r"(^|::|[ .]|^__pyx_\w*[_\d])"
     return any(re.search(rf"{start}{x}_*$", name.strip()) for x in truth["functions"])
 
