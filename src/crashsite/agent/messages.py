@@ -88,6 +88,25 @@ class FilesKept(Request[None]):
     """A plugin, a file, what was done about it, and the version that is not in its place."""
 
 
+class ForInstrument(Request["Any"]):
+    """The base of the messages that go to a `capture.Instrument`."""
+
+
+class ModulesLoaded(ForInstrument):
+    """The sender has loaded native code."""
+
+    python: str
+    """Its minor version, such as "12" or "14t"."""
+    guarded: list[str]
+    """The files and folders whose blocks are to be guarded."""
+    debug_hooks: bool
+    """Whether Python's allocator checks its blocks, and so must not be given ours."""
+
+
+class CheckHeap(ForInstrument):
+    """A test is ending. The answer is true if it has damaged a guarded block."""
+
+
 class Launch(Message):
     """How pytest was called, for a successor that must start it afresh."""
 

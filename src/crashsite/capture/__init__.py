@@ -8,7 +8,7 @@ import sys
 
 from crashsite.capture.loop import Loop
 from crashsite.capture.process_tree import family, is_running, kill_family
-from crashsite.capture.watcher import Listener, Watcher
+from crashsite.capture.watcher import Instrument, Listener, Watcher
 
 
 def open_watcher(

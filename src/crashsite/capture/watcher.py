@@ -13,6 +13,7 @@ from crashsite.capture.loop import Loop
 from crashsite.capture.process_tree import kill_family
 
 if TYPE_CHECKING:
+    from crashsite.agent.messages import Message
     from crashsite.model import Evidence
 
 
@@ -37,6 +38,35 @@ class Listener(Protocol):
     def ended(self, pid: int, status: int) -> None: ...
 
 
+class Instrument:
+    """Code that the tracer runs inside the command's processes, to observe a bug as it happens."""
+
+    def on_message(self, pid: int, message: Message) -> object:
+        """Answer a message that the agent meant for an instrument. None leaves it to the next."""
+
+    def on_signal(self, pid: int, tid: int, number: int) -> int | None:
+        """A thread is stopped with a signal. Returns the one to give it, 0 for none.
+
+        None means that this instrument did not cause the signal.
+        """
+
+    def on_fork(self, pid: int, parent: int) -> None:
+        """A new process has a copy of its parent's memory, and has not yet run."""
+
+    def forget(self, tid: int) -> None:
+        """A thread or a process has ended, or has executed another program."""
+
+    def depends_on_tracer(self, pid: int) -> bool:
+        return False
+
+    def complete(self, pid: int, evidence: Evidence) -> None:
+        """A process is dying. Add what was observed in it."""
+
+    def close(self) -> list[str]:
+        """The run is over. Returns notes for the user."""
+        return []
+
+
 class Watcher:
     """Starts a command and watches it. This portable base sees only the command's end."""
 
@@ -49,6 +79,8 @@ class Watcher:
     def __init__(self, loop: Loop, listener: Listener) -> None:
         self._loop = loop
         self._listener = listener
+        self.instruments: list[Instrument] = []
+        """Only Linux's tracer runs them."""
 
     def start(
         self, command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int]

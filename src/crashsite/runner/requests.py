@@ -63,6 +63,11 @@ class RequestHandler:
                 self._greet(self._table[pid], message)
             case messages.BeginSession():
                 return self._begin(self._table[pid], message)
+            case messages.ForInstrument():
+                answers = (
+                    each.on_message(pid, message) for each in self._table.watcher.instruments
+                )
+                return next((answer for answer in answers if answer is not None), None)
             case messages.Note(text=text):
                 self._notes.add(text)
             case messages.FilesKept(losses=losses):

@@ -124,6 +124,8 @@ class _Supervisor:
         loop.call(poller.find_dead)
         for succession in self._successions.open():
             succession.kill_helpers()
+        for instrument in table.watcher.instruments:
+            self._notes += instrument.close()
         loop.call(partial(table.watcher.close, kill=interrupted))
         table.console.close()
 

@@ -8,7 +8,6 @@ import re
 import struct
 import sys
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from crashsite.model import PythonFrame
@@ -21,6 +20,7 @@ if sys.platform == "linux":
 _DLL = re.compile(r"(?i)python3(\d+t?)\.dll")
 _MAX_FRAMES = 200
 _AGENT = "<_crashsite"
+_FRAME_SIZE = 112
 _C_STACK = 3
 """Frames with this owner or a higher one are the interpreter's own."""
 
@@ -90,14 +90,25 @@ def _read_with_offsets(snapshot: Snapshot) -> Iterator[tuple[int, list[PythonFra
         version = _DLL.fullmatch(module.name)
         runtime = version and find_export(snapshot.memory, module, "_PyRuntime")
         if version and runtime and version[1] in _OFFSETS:
-            yield from _FrameReader(snapshot.memory, version[1]).stacks(runtime)
+            yield from FrameReader(snapshot.memory, version[1], runtime).stacks()
 
 
-class _FrameReader:
-    def __init__(self, memory: Memory, version: str) -> None:
+class FrameReader:
+    """Reads Python frames by the table of offsets. `runtime` is the address of `_PyRuntime`."""
+
+    def __init__(self, memory: Memory, version: str, runtime: int) -> None:
         self._read, self._at = memory.read, memory.integer
-        self._version, self._layout = version, _OFFSETS[version]
+        self._version, self._layout, self._runtime = version, _OFFSETS[version], runtime
         self._texts: dict[int, str] = {}
+        self._states: dict[int, int] = {}
+
+    @classmethod
+    def for_linux(cls, memory: Memory, version: str, runtime: int) -> "FrameReader | None":
+        """Linux has the same offsets, but packs the bit fields of a string more tightly."""
+        reader = cls(memory, version, runtime) if version in _OFFSETS else None
+        if reader and version == "14t":
+            reader._layout = reader._layout._replace(kind=(49, 0))
+        return reader
 
     def _chain(self, item: int, link: int) -> Iterator[int]:
         """Follow a linked list, which a crash may have made circular."""
@@ -107,38 +118,64 @@ class _FrameReader:
             yield item
             item = self._at(item + link)
 
-    def stacks(self, runtime: int) -> Iterator[tuple[int, list[PythonFrame]]]:
-        layout = self._layout
+    def _threads(self) -> Iterator[int]:
+        layout, runtime = self._layout, self._runtime
         head, link, threads = layout.runtime or (self._at(runtime + x) for x in (40, 64, 72))
         for interpreter in self._chain(self._at(runtime + head), link):
-            for thread in self._chain(self._at(interpreter + threads), 8):
-                frame = thread
-                for offset in layout.frame:
-                    frame = self._at(frame + offset)
-                frames = map(self._frame, islice(self._chain(frame, layout.back), _MAX_FRAMES))
-                yield self._at(thread + layout.thread_id, 4), list(filter(None, frames))
+            yield from self._chain(self._at(interpreter + threads), 8)
 
-    def _frame(self, frame: int) -> PythonFrame | None:
-        layout = self._layout
-        if layout.owner and self._at(frame + layout.owner, 1) >= _C_STACK:
-            return None
-        code = self._at(frame + layout.code) & ~7
-        file, name = (self._text(self._at(code + layout.file + step)) for step in (0, 8))
-        if not file or not name:
-            return None
-        if layout.bytecode is None:
-            index = self._at(frame + layout.instruction, 4, signed=True)
-            offset = index * (1 if self._version == "9" else 2)
-        else:
-            start = code + layout.bytecode
-            if layout.copies:
-                index = self._at(frame + layout.copies[0], 4)
-                start = self._at(self._at(code + layout.copies[1]) + 8 + 8 * index)
-            offset = self._at(frame + layout.instruction) - start
-        table = self._at(code + layout.lines)
-        size = min(self._at(table + layout.header), 1 << 22)
-        lines, first = self._read(table + layout.header + 16, size), code + layout.first_line
-        return PythonFrame(file, self._line(lines, self._at(first, 4), max(offset, 0)), name)
+    def stacks(self) -> Iterator[tuple[int, list[PythonFrame]]]:
+        for thread in self._threads():
+            frames = self.frames_at(self._positions(thread, _MAX_FRAMES))
+            yield self._at(thread + self._layout.thread_id, 4), frames
+
+    def positions(self, ident: int, most: int) -> list[tuple[int, int]]:
+        """The code and instruction of a thread's innermost frames, for `frames_at`. It is quick."""
+        offset, state = self._layout.thread_id, self._states.get(ident)
+        if state is None or self._at(state + offset) != ident:
+            state = next((x for x in self._threads() if self._at(x + offset) == ident), None)
+            if state is None:
+                return []
+            self._states[ident] = state
+        return self._positions(state, most)
+
+    def _positions(self, thread: int, most: int) -> list[tuple[int, int]]:
+        layout, frame, found = self._layout, thread, []
+        for offset in layout.frame:
+            frame = self._at(frame + offset)
+        for _ in range(most):
+            if not (data := frame and self._read(frame, _FRAME_SIZE)):
+                break
+            data = data.ljust(_FRAME_SIZE, b"\0")
+            words = struct.unpack_from("<14Q", data)
+            code, instruction = words[layout.code >> 3] & ~7, words[layout.instruction >> 3]
+            if not (layout.owner and data[layout.owner] >= _C_STACK):
+                if layout.copies:
+                    index = words[layout.copies[0] >> 3] & 0xFFFFFFFF
+                    instruction -= self._at(self._at(code + layout.copies[1]) + 8 + 8 * index)
+                elif layout.bytecode:
+                    instruction -= code + layout.bytecode
+                else:
+                    index = struct.unpack_from("<i", data, layout.instruction)[0]
+                    instruction = index * (1 if self._version == "9" else 2)
+                found.append((code, max(instruction, 0)))
+            frame = words[layout.back >> 3]
+        return found
+
+    def frames_at(self, positions: list[tuple[int, int]]) -> list[PythonFrame]:
+        layout, frames = self._layout, []
+        self._texts.clear()  # The process may have run since the last call.
+        for code, offset in positions:
+            file, name = (self._text(self._at(code + layout.file + step)) for step in (0, 8))
+            if file and name and not file.startswith(_AGENT):
+                table = self._at(code + layout.lines)
+                size = min(self._at(table + layout.header), 1 << 22)
+                lines, first = (
+                    self._read(table + layout.header + 16, size),
+                    self._at(code + layout.first_line, 4),
+                )
+                frames.append(PythonFrame(file, self._line(lines, first, offset), name))
+        return frames
 
     def _line(self, table: bytes, line: int, offset: int) -> int | None:
         if self._layout.bytecode:

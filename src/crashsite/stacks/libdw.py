@@ -33,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dwfl_thread_state_register_pc": (None, _P, _WORD),
     "dwfl_getthread_frames": (c_int, _P, c_int, _P, _P),
     "dwfl_frame_pc": (c_bool, _P, _P, _P),
+    "dwfl_frame_reg": (c_int, _P, c_uint, _P),
     "dwfl_module_getelf": (_P, _P, _P),
     "dwfl_module_addrinfo": (c_char_p, _P, _WORD, _P, _P, _P, _P, _P),
     "dwfl_module_getsymtab": (c_int, _P),
@@ -145,6 +146,22 @@ class LibdwUnwinder(Unwinder):
 
         dw.dwfl_getthread_frames(self._dwfl, self._tid, _OnFrame(on_frame), None)
         return addresses
+
+    def caller(self, registers: Registers) -> Registers | None:
+        """The registers that a thread would have if its innermost function returned now."""
+        self._registers, frames = registers, list[Registers]()
+
+        def on_frame(frame: int, _: int) -> int:
+            value, found = c_uint64(), dict(registers)
+            for number, name in enumerate(_DWARF_REGISTERS[self.snapshot.architecture].split()):
+                if dw.dwfl_frame_reg(frame, number, byref(value)) == 0:
+                    found[name] = value.value
+            if dw.dwfl_frame_pc(frame, byref(value), None):
+                frames.append(found | {"pc": value.value})
+            return len(frames) != 1
+
+        dw.dwfl_getthread_frames(self._dwfl, self._tid, _OnFrame(on_frame), None)
+        return frames[1] if len(frames) > 1 else None
 
     def _name_generated(self, pc: int, inside: int) -> NativeFrame:
         if self._jit_descriptors is None:

@@ -65,12 +65,18 @@ class ProcessMemory(Memory):
         os.pwrite(self.handle, data, address)
 
     def regions(self) -> list[Region]:
-        if not self.mapped:
-            for line in read(self._tid, "maps").splitlines():
-                span, permissions, _, _, _, *path = os.fsdecode(line).split(None, 5)
-                start, end = (int(edge, 16) for edge in span.split("-"))
-                self.mapped.append(Region(start, end, permissions, "".join(path)))
+        self.mapped = self.mapped or regions(self._tid)
         return self.mapped
+
+
+def regions(tid: int, *, anonymous_data: bool = True) -> list[Region]:
+    """A guarded process has tens of thousands of anonymous ones."""
+    found, lines = [], read(tid, "maps").splitlines()
+    for line in lines if anonymous_data else (x for x in lines if x[-1] != 32 or b"xp " in x):
+        span, permissions, _, _, _, *path = os.fsdecode(line).split(None, 5)
+        start, end = (int(edge, 16) for edge in span.split("-"))
+        found.append(Region(start, end, permissions, "".join(path)))
+    return found
 
 
 def modules(memory: Memory) -> list[Module]:

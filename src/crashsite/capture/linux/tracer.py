@@ -9,6 +9,7 @@ import signal
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from crashsite.capture.linux import execve, procfs, ptrace, snapshots
 from crashsite.capture.linux.launch import launch
@@ -139,8 +140,10 @@ class Tracer(Watcher):
         self._suspended.discard(tid)
         event, number = status >> 16, os.WSTOPSIG(status)
         if event == 0:
-            if number not in _HARMLESS and (fault := ptrace.fault(tid)):
-                self._faults[tid].append(fault)
+            if self.instruments:
+                number = self._offer_signal(tid, number)
+            if number and number not in _HARMLESS and (fault := ptrace.fault(tid)):
+                self._faults[tid].append(fault._replace(signal=ptrace.signal_name(number)))
             ptrace.request(ptrace.CONT, tid, number)
             return
         if event == ptrace.STOP and number in _STOPS:
@@ -155,6 +158,16 @@ class Tracer(Watcher):
             self._loop.call(lambda: self._exiting(tid))
         ptrace.request(ptrace.CONT, tid)
 
+    def _offer_signal(self, tid: int, number: int) -> int:
+        """Returns the signal that the thread is to get."""
+        answers: list[int | None] = []
+        for instrument in self.instruments:
+            pid = self._process_of.get(tid, tid)
+            self._loop.call(lambda: answers.append(instrument.on_signal(pid, tid, number)))  # noqa: B023
+            if answers and (answer := answers.pop()) is not None:
+                return answer
+        return number
+
     def _add_thread(self, tid: int) -> None:
         """A new thread's first stop may come before or after its parent's event."""
         if tid not in self._process_of:
@@ -162,12 +175,16 @@ class Tracer(Watcher):
             if procfs.number(status, b"TracerPid:"):
                 self._process_of[tid] = pid = procfs.number(status, b"Tgid:")
                 if pid == tid:
-                    self._listener.born(pid, procfs.number(status, b"PPid:"))
+                    self._listener.born(pid, parent := procfs.number(status, b"PPid:"))
+                    for instrument in self.instruments:
+                        instrument.on_fork(pid, parent)
 
     def _forget(self, tid: int) -> int:
         self._faults.pop(tid, None)
         self._past_exit.discard(tid)
         self._suspended.discard(tid)
+        for instrument in self.instruments:
+            instrument.forget(tid)
         return self._process_of.pop(tid, tid)
 
     def _threads(self, pid: int) -> list[int]:
@@ -205,6 +222,8 @@ class Tracer(Watcher):
                 if ptrace.seize(tid):
                     self._process_of[tid] = pid
 
+        if any(instrument.depends_on_tracer(pid) for instrument in self.instruments):
+            return
         self._detach(self._threads(pid))
         self._loop.when(lambda: not procfs.is_running(debugger), take_back, float("inf"))
 
@@ -256,6 +275,8 @@ class Tracer(Watcher):
             snapshot = snapshot._replace(fault=fault, ended_itself=own, exit_code=exit_code)
             guest = self._is_guest(thread.id)
             evidence, variables = read_evidence(guest_snapshot(snapshot) if guest else snapshot)
+        for instrument in self.instruments:
+            self._loop.call(partial(instrument.complete, pid, evidence))
         evidence.out_of_memory = out_of_memory
         evidence.output = procfs.stderr_tail(thread.id, self._console)
         self._listener.dying(pid, status, evidence, variables)
