@@ -24,6 +24,11 @@ def start(settings: dict[str, Any], loader_file: str) -> None:
         from . import trial
 
         trial.start(settings["trial"])
+    if settings["guard"]:
+        from . import guard
+
+        guard.start()
+        sys.meta_path.insert(0, _AfterImport({"ctypes": guard.follow_ctypes}))
     variables.follow()
     if protocol.OWNER in os.environ and connection.is_traced():
         return  # A test's child: the tracer sees all that matters from outside.

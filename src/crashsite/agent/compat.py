@@ -288,6 +288,13 @@ def interpreter_flags() -> list[str]:
     return list(getattr(subprocess, "_args_from_interpreter_flags", list)())
 
 
+def load_library(file: str) -> None:
+    """Load an extension module's file without running its init function."""
+    import _ctypes
+
+    _ctypes.dlopen(file, sys.getdlopenflags())  # type: ignore[attr-defined,unused-ignore]
+
+
 def base_executable() -> str:
     return getattr(sys, "_base_executable", sys.executable)
 

@@ -32,6 +32,8 @@ else:
 
 GPU_IN_USE = "a GPU is open"
 """The obstacle to a fork that rules out spare processes too."""
+ALL_MODULES = "*"
+"""After `--guard`, it stands for each extension module outside the standard library."""
 _CLASS = "\0class"
 
 
@@ -97,6 +99,8 @@ class ModulesLoaded(ForInstrument):
 
     python: str
     """Its minor version, such as "12" or "14t"."""
+    names: list[str]
+    """Those of the names after `--guard` that cover the new code."""
     guarded: list[str]
     """The files and folders whose blocks are to be guarded."""
     debug_hooks: bool

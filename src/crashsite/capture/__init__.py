@@ -11,6 +11,12 @@ from crashsite.capture.process_tree import family, is_running, kill_family
 from crashsite.capture.watcher import Instrument, Listener, Watcher
 
 
+def can_guard() -> bool:
+    """Whether this system has the page heap of `run --guard`."""
+    is_forced = os.environ.get("CRASHSITE_PLATFORM") == "portable"
+    return sys.platform == "linux" and os.uname().machine == "x86_64" and not is_forced
+
+
 def open_watcher(
     loop: Loop, listener: Listener, *, trace: bool, dumps: str | None, qemu: list[str]
 ) -> Watcher:

@@ -20,6 +20,12 @@ import click
     help="End a test that runs longer, and show its stacks.",
 )
 @click.option("--cpu", metavar="MODEL", help="Run as an older CPU, such as nehalem, under QEMU.")
+@click.option(
+    "--guard",
+    metavar="MODULE",
+    multiple=True,
+    help="Make a bad access to this module's memory crash at once. Repeatable.",
+)
 @click.option("--no-trace", is_flag=True, help="Attach no debugger: Python stacks only.")
 @click.option("--dump", is_flag=True, help="Windows: write a minidump, which may hold secrets.")
 @click.option("--no-store", is_flag=True, hidden=True, help="Add no crash to the store.")
@@ -30,6 +36,7 @@ def command(
     out: str | None,
     timeout: float | None,
     cpu: str | None,
+    guard: tuple[str, ...],
     no_trace: bool,
     dump: bool,
     no_store: bool,
@@ -41,7 +48,16 @@ def command(
     from crashsite.runner import Options, supervise
 
     options = Options(
-        list(words), out, timeout, not no_trace, verbose, dump, cpu, store=not no_store, trial=trial
+        list(words),
+        out,
+        timeout,
+        not no_trace,
+        verbose,
+        dump,
+        cpu,
+        guard,
+        store=not no_store,
+        trial=trial,
     )
     click.get_current_context().meta["trial"] = trial
     status = supervise(options)

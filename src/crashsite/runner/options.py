@@ -11,6 +11,8 @@ class Options(NamedTuple):
     verbose: bool = False
     dump: bool = False
     cpu: str | None = None
+    guard: tuple[str, ...] = ()
+    """The import names whose native code gets its blocks on guard pages."""
     store: bool = True
     """Whether crashes are added to the project's store."""
     trial: str | None = None

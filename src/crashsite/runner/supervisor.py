@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from crashsite.agent.connection import fill_standard_streams
-from crashsite.capture import Loop, open_watcher
+from crashsite.capture import Instrument, Loop, can_guard, open_watcher
 from crashsite.errors import StartError, UserError
 from crashsite.runner.deaths import CrashPolicy
 from crashsite.runner.options import Options
@@ -86,7 +86,25 @@ class _Supervisor:
         table.watcher = open_watcher(
             self._loop, self._policy, trace=options.trace, dumps=dumps, qemu=qemu
         )
+        self._guarded = list(
+            self._trial.guard if self._trial and self._trial.guard else options.guard
+        )
+        if self._guarded:
+            table.watcher.instruments.append(self._guard())
         self._importer = threading.Thread(target=self._import_diagnosis, daemon=True)
+
+    def _guard(self) -> Instrument:
+        if not can_guard():
+            raise UserError(
+                "--guard needs x86-64 Linux. `crashsite repro` tries what this system has."
+            )
+        if self._emulation or not self._options.trace:
+            raise UserError(
+                "--guard works through the debugger, so leave out --cpu and --no-trace."
+            )
+        from crashsite.capture.linux.guard.instrument import Guard
+
+        return Guard(self._guarded, *self._trial.placement) if self._trial else Guard(self._guarded)
 
     def _import_diagnosis(self) -> None:
         """These imports would delay the start, or else the first diagnosis."""
@@ -149,7 +167,7 @@ class _Supervisor:
         settings = listen(self._loop, workspace.socket, handler.handle)
         threads = 2 if self._emulation else 1  # QEMU has one of its own.
         settings |= {"fork": watcher.can_fork, "descriptors": _inherited(), "threads": threads}
-        workspace.install_agent({**settings, "trial": self._options.trial})
+        workspace.install_agent({**settings, "trial": self._options.trial, "guard": self._guarded})
         for number in _RELAYED:
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._loop.on_signal(number, partial(self._signalled, number))
@@ -163,9 +181,10 @@ class _Supervisor:
             reason = "no such command" if isinstance(error, FileNotFoundError) else error.strerror
             raise StartError(f"cannot run {command[0]!r}: {reason}") from None
         root.is_root = True
-        if self._emulation and not watcher.traced:
+        if (self._emulation or self._guarded) and not watcher.traced:
             watcher.kill(root.pid)
-            raise UserError(f"--cpu needs ptrace ({watcher.refusal or 'it is switched off'}).")
+            option = "--cpu" if self._emulation else "--guard"
+            raise UserError(f"{option} needs ptrace ({watcher.refusal or 'it is switched off'}).")
         if watcher.traced and not self._emulation:
             workspace.mark_traced()
         table.console.start()

@@ -12,6 +12,8 @@ class TrialPlan:
     def __init__(self, folder: str) -> None:
         self._folder, self._plan = folder, read_plan(folder)
         self.environ: dict[str, str] = self._plan["environ"]
+        self.guard: list[str] = self._plan["guard"]
+        self.placement = self._plan["placement"], self._plan["exact_size"]
 
     def is_decided_by(self, group: str) -> bool:
         """Whether the tests need not go on after this crash."""

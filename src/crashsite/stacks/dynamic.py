@@ -33,7 +33,7 @@ class DynamicSection:
             self._bias -= min((s[1] for s in segments if s[0] == _PT_LOAD), default=0) & ~0xFFF
             for _, address, size in (s for s in segments if s[0] == _PT_DYNAMIC):
                 self._entries = memory.table("<qQ", self._bias + address, size)
-        self._values = {tag: value for tag, value in self._entries}
+        self._values = {entry[0]: entry[1] for entry in self._entries}
 
     def _address(self, tag: int) -> int:
         """The dynamic linker has made most of these absolute."""

@@ -23,8 +23,9 @@ def with_agent(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def hide() -> None:
-    """Where they are traced, the children of tests have no use for it, except in a trial."""
-    if connection.is_traced() and not connection.settings.get("trial"):
+    """Where they are traced, the children of tests have no use for it, unless they are observed."""
+    settings = connection.settings
+    if connection.is_traced() and not (settings["trial"] or settings["guard"]):
         os.environ["PYTHONPATH"] = os.pathsep.join(_users_entries(os.environ))
         if not os.environ["PYTHONPATH"]:
             del os.environ["PYTHONPATH"]

@@ -9,13 +9,24 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import pytest
+
 from .. import compat, connection, host, interpreter, messages, protocol
 from ..process import forking, keeper
-from .plugin import SessionPlugin
+from .plugin import SessionPlugin, Wrapper
 from .recorder import JournalPlugin
 from .unsupported import step_aside
 
 _RUNNER_MODULES = ("_pytest.", "runpy", "importlib.")
+
+
+class _GuardPlugin:
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Wrapper:
+        from ..guard import check_heap
+
+        yield
+        check_heap()
 
 
 def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict[str, Any]) -> Any:
@@ -36,6 +47,8 @@ def prepare(original: Callable[..., Any], args: Any, plugins: Any, options: dict
         from .trial import TrialPlugin
 
         ours.append(TrialPlugin(connection.session, _script(caller) is not None))
+    if connection.settings["guard"]:
+        ours.append(_GuardPlugin())
     try:
         return original(args, [*(plugins or ()), *ours], **options)
     except BaseException:

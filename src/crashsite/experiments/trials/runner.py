@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -65,6 +65,12 @@ class Plan(Struct, kw_only=True):
     trace_in: list[str] = []
     """The tests during which they are traced. If there are none, they always are."""
     follow_writes: bool = False
+    guard: list[str] = []
+    """As after `run --guard`."""
+    placement: Literal["end", "start"] = "end"
+    """Which side of a guarded block touches its guard page."""
+    exact_size: int | None = None
+    """Blocks of this size touch it even if that costs their alignment."""
 
 
 class Trial(Struct):
