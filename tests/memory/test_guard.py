@@ -54,7 +54,9 @@ def test_each_misuse_is_the_crash_of_the_test_that_made_it(tmp_path, python):
     result = project.pytest(options=GUARD)
     assert result.outcomes == {f"test_{name}": "failed" for name in BUGS}
     culprits = {name: result.crash_in(f"test_{name}")["culprit"] or {} for name in BUGS}
-    found = {name: (x.get("bug"), x.get("function"), x.get("detail")) for name, x in culprits.items()}
+    found = {
+        name: (x.get("bug"), x.get("function"), x.get("detail")) for name, x in culprits.items()
+    }
     assert found == {name: bug[1:] for name, bug in BUGS.items()}
 
     culprit = culprits["freed"]
@@ -87,7 +89,9 @@ def test_a_numpy_buffer_is_guarded_too(tmp_path):
 
 def test_when_memory_runs_out_it_goes_on_unguarded_and_says_so(tmp_path):
     limit = "size = int(open('/proc/self/statm').read().split()[0]) * 4096 + (60 << 20)"
-    body = f"import resource; {limit}; resource.setrlimit(resource.RLIMIT_AS, (size, -1)); many(12000)"
+    body = (
+        f"import resource; {limit}; resource.setrlimit(resource.RLIMIT_AS, (size, -1)); many(12000)"
+    )
     result = heap_project(tmp_path, {"a": body}).pytest(options=GUARD)
     assert result.status == 0 and "The guard covered" in result.notes
 
@@ -95,7 +99,9 @@ def test_when_memory_runs_out_it_goes_on_unguarded_and_says_so(tmp_path):
 def test_a_script_and_its_child_are_guarded(tmp_path):
     project = heap_project(tmp_path, {})
     child = [project.python, "-c", "import heapbugs; heapbugs.write_at(13)"]
-    result = project.run([project.python, "-c", f"import subprocess; subprocess.run({child})"], GUARD)
+    result = project.run(
+        [project.python, "-c", f"import subprocess; subprocess.run({child})"], GUARD
+    )
     assert result.crash["culprit"]["function"] == "poke"
 
 

@@ -79,7 +79,7 @@ class Heap:
     """The guarded blocks of one process."""
 
     def __init__(self, placement: Placement, exact_size: int | None) -> None:
-        """Blocks of `exact_size` end at their last page's end even if that costs their alignment."""
+        """Blocks of `exact_size` end where their page does, even if that costs their alignment."""
         self._placement, self._exact_size = placement, exact_size
         self.live: dict[int, Block] = {}
         self.freed: dict[int, Block] = {}

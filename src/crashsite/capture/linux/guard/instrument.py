@@ -85,7 +85,7 @@ class Guard(Instrument):
             total = counts["guarded"] + counts["unguarded"]
             notes.append(
                 f"The guard covered {counts['guarded']:,} of {total:,} blocks "
-                f"({counts['guarded'] * 100 // total}%). The others were too large, or came while no "
-                "more memory or mappings (vm.max_map_count) could be had."
+                f"({counts['guarded'] * 100 // total}%). The others were too large, or came "
+                "while no more memory or mappings (vm.max_map_count) could be had."
             )
         return notes

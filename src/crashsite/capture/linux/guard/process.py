@@ -38,7 +38,7 @@ _MAP_FLAGS = 0x2 | 0x20 | 0x4000 | 0x100000  # PRIVATE, ANONYMOUS, NORESERVE, FI
 _RUNTIME = re.compile(rf"{LIBC.pattern}|libstdc\+\+|libc\+\+|(?:lib)?python")
 _NUMPY = re.compile(r"_multiarray_umath\.")
 _NEVER = re.compile(r"ld-|\[vdso|libc\.so|libgomp|libi?omp")
-"""The dynamic linker, and libraries whose threads may have SIGSEGV blocked or outlive everything."""
+"""The system's own code, and OpenMP, whose threads are shared by all modules."""
 _END_SLOTS, _START_SLOT = (0, 1, 2), 3
 
 
@@ -70,7 +70,7 @@ class _Runtime(NamedTuple):
 
 
 class _ThreadWatches:
-    """A block ends before its page does if its alignment demands that, so the next byte is watched."""
+    """Alignment can leave a gap between a block and its guard page, so that gap is watched."""
 
     def __init__(self, tid: int) -> None:
         self.points = Watchpoints(tid)
@@ -135,10 +135,10 @@ class GuardedProcess:
             if self._seen.get(module, -1) >= (module in guarded):
                 continue
             self._seen[module] = module in guarded
-            names = FUNCTIONS if module in guarded else PLAIN if _NUMPY.match(module.name) else ()
+            served = FUNCTIONS if module in guarded else PLAIN if _NUMPY.match(module.name) else ()
             # Debug hooks expect their own header, and mimalloc must know each object.
             avoided = ("Py",) if loaded.debug_hooks else ("PyObject",) * self.python.endswith("t")
-            names = {name for name in names if not name.startswith(avoided)}
+            names = {name for name in served if not name.startswith(avoided)}
             for name, slot in DynamicSection(live.memory, module).imports(names | EVERYWHERE):
                 self._redirect(module, name, slot, guards=name in names)
 
