@@ -1,4 +1,5 @@
 """`run --guard` makes the bad access the crash, and breaks no correct program."""
+# ruff: noqa: E501
 
 import shutil
 import subprocess

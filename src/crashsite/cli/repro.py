@@ -15,7 +15,7 @@ from crashsite.cli.searches import COUNT, SETTINGS, common_options, masked, sear
 @click.option(
     "--amplify/--no-amplify",
     default=None,
-    help="Try debug allocators and the like.  [default: for rare crashes and heap corruption]",
+    help="Try debug allocators and the like.  [default: for rare crashes]",
 )
 @common_options
 def command(

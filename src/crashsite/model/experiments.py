@@ -42,6 +42,8 @@ class Reproduction(Struct, kw_only=True):
     reproducer: str | None = None
     confirmed: Tally | None = None
     """Runs of `reproducer`."""
+    guarded: Tally | None = None
+    """Runs under `--guard`, where that makes a rare crash certain."""
     amplifiers: list[Amplifier] = []
     crash: Crash | None = None
     total_runs: int = 0

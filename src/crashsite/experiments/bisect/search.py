@@ -18,6 +18,8 @@ from platformdirs import user_cache_path
 from crashsite.analysis.bisection import Bisector
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
+from crashsite.experiments.culprit.search import guarded
+from crashsite.experiments.trials.stored import guess_subject, needs_guard
 from crashsite.errors import UserError
 from crashsite.experiments.bisect.candidates import BisectRange, Candidates
 from crashsite.experiments.bisect.commits import Commits
@@ -111,6 +113,7 @@ def bisect(
 ) -> Bisection:
     target, subject = choose_target(options)
     target.rebuilt = True
+    guards = needs_guard(options, subject or guess_subject(options, None))
     history: Candidates
     if span.package:
         from crashsite.experiments.bisect.releases import Releases
@@ -122,12 +125,13 @@ def bisect(
     named = [TestId(word).file for word in options.command]
     scripts = [path for path in (*named, *history.scripts) if path.endswith(_SCRIPTS)]
     versions = [(path, os.path.getmtime(path)) for path in scripts if os.path.isfile(path)]
-    how = options.command, options.match, options.timeout, options.cpu, versions
+    how = options.command, options.match, options.timeout, options.cpu, guards, versions
     with (
         open_journal((history.names, span[2:], how), restart=restart) as journal,
         TrialRunner.open(options, runs or BUDGET) as runner,
     ):
         search = BisectSearch(options, history, journal, runner, target, rate)
+        search.guards = guards
         result = search.run()
         journal.keep = search.out_of_budget
     group = subject.id if subject else result.crash.group if result.crash else None
@@ -153,7 +157,7 @@ class BisectSearch:
         self._course = Bisector(history.parents, rate)
         self._result = Bisection(notes=history.notes)
         self._build_seconds = self._run_seconds = 0.0
-        self.out_of_budget = self._shrunk = False
+        self.out_of_budget = self.guards = self._shrunk = False
         self._leftovers: Leftovers | None = None
         self._origins: dict[str, int] = {}
         """The candidate whose run has made each file."""
@@ -162,6 +166,8 @@ class BisectSearch:
         course, result = self._course, self._result
         for entry in self._journal.read():
             self._take(entry)
+        if self.guards:
+            result.notes.append("The runs were made under --guard, which makes this crash certain.")
         if result.runs:
             result.notes.append(f"It went on from the {result.runs} runs of an earlier search.")
         try:
@@ -218,6 +224,7 @@ class BisectSearch:
             weight = 1 if result.builds <= 2 else 0.3
             self._build_seconds += weight * (monotonic() - started - self._build_seconds)
             runner.progress(f"{state}; running {history.label(node)}")
+        trial = guarded(trial) if self.guards else trial
         trial.plan.stop_at = self._target.stop_at
         for outcome in self._run(node, trial):
             weight = 0.3 if self._run_seconds else 1

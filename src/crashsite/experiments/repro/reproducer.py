@@ -68,6 +68,8 @@ def shell_line(trial: Trial) -> str:
     elsewhere = not os.path.samefile(trial.folder, ".")
     redactor = Redactor({**os.environ, **trial.plan.environ})
     command = [*map(runnable, redactor.command(trial.command))]
+    if trial.plan.guard:
+        command = ["crashsite", "run", *(f"--guard={x}" for x in trial.plan.guard), "--", *command]
     environ = redactor.record(trial.plan.environ)
     if os.name == "nt":
         parts = [f'cd /d "{trial.folder}"'] * elsewhere

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,8 +10,9 @@ from msgspec.structs import replace
 from crashsite.analysis.exact import rate
 from crashsite.analysis.shrink import runs_needed
 from crashsite.config import load_knowledge
-from crashsite.diagnose import advice_for
-from crashsite.diagnose.same_bug import MEMORY_KINDS
+from crashsite.diagnose import advice_for, diagnose_again, is_memory_fault, is_symptom
+from crashsite.diagnose.same_bug import MEMORY_KINDS, same
+from crashsite.experiments.culprit.search import CulpritSearch, Finding, guarded, is_named
 from crashsite.errors import UserError
 from crashsite.experiments.repro.amplifiers import amplify, under_valgrind
 from crashsite.experiments.repro.reproducer import plain, shell_line
@@ -20,14 +22,15 @@ from crashsite.experiments.trials.reduction import Baseline, Reduction, planned
 from crashsite.experiments.trials.runner import OutOfBudget, SearchOptions, Trial, TrialRunner
 from crashsite.experiments.trials.stored import choose_target, save
 from crashsite.experiments.trials.target import Verdict
-from crashsite.model import Environment, Reproduction, Tally
+from crashsite.model import Crash, Environment, Reproduction, Tally
 from crashsite.redact import Redactor
 from crashsite.store import remember_run
 
-_MOST_RUNS, _ENOUGH_CRASHES, _CERTAIN = 60, 8, 3
+_MOST_RUNS, _ENOUGH_CRASHES, _CERTAIN, _ROUGH = 60, 8, 3, 6
 _VOID_RUNS = 3
 _RARE = 0.25
 _FURTHER_RUNS = 500
+_NOT_FOUND = "Memory was damaged before the crash, but no technique showed which code did it."
 
 
 def repro(
@@ -39,20 +42,24 @@ def repro(
     with TrialRunner.open(options, budget or (runs or _MOST_RUNS) + _FURTHER_RUNS) as runner:
         runner.leftovers = search.leftovers
         try:
-            search.measure(runner, runs)
+            search.measure(runner, runs, may_guard=amplifiers is not False)
             search.reduce(runner)
+            search.find_culprit(runner)
             if amplifiers is not False:
                 search.amplify(runner, forced=bool(amplifiers))
         except OutOfBudget:
             result.notes.append(f"The budget of {runner.budget} runs is spent; --budget raises it.")
         result.total_runs = runner.runs
     if search.first and result.crash:
+        # The crash that users meet may be a symptom, whose group is not its culprit's.
+        plain_group = search.first[1].crash.group if search.first[1].crash else None
         if not options.store:
             findings = replace(search.first[0].findings, crashes=[result.crash])
             remember_run(Redactor().record(findings), load_knowledge())
         result.crash = replace(result.crash, advice=advice_for(result.crash, result.tests))
         result.command = Redactor().command(options.command)  # Its runs have shown more secrets.
-        save(options, search.group or result.crash.group, "repro", result)
+        for group in {search.group or result.crash.group, result.crash.group, plain_group, *search.groups}:
+            save(options, group, "repro", result)
     return result
 
 
@@ -76,51 +83,129 @@ class ReproSearch:
         self._usual = Tally()
         """Its runs."""
         self.leftovers = Leftovers(self.result.notes, os.getcwd())
-        self._crashed_at_once = False
+        self._crashed_at_once = self._asked_valgrind = False
+        self._measured: list[tuple[list[Crash], Verdict]] = []
+        self._rate_notes: list[str] = []
+        self._finding: Finding | None = None
+        """What a run of the whole command on guard pages has shown."""
+        self.groups: set[str] = set()
+        """Those of the crashes that the culprit explains."""
 
     def baseline(self, runner: TrialRunner) -> Baseline:
         """What a step after `reduce` needs to plan runs of its own."""
         return Baseline(runner, self._trial, self._target, self._environment, self._usual)
 
-    def measure(self, runner: TrialRunner, runs: int | None) -> None:
+    def measure(self, runner: TrialRunner, runs: int | None, *, may_guard: bool) -> None:
         usual, result = self._usual, self.result
-        others, void = Counter[str](), 0
-        examples: dict[tuple[str, str], str] = {}
-
-        def enough() -> bool:
-            certain = usual.crashed == usual.runs >= _CERTAIN
-            return runs is None and (certain or usual.crashed >= _ENOUGH_CRASHES)
-
         with suppress(OutOfBudget):
-            for outcome in runner.repeat(self._trial, runs or _MOST_RUNS, enough):
-                verdict = self._target.judge(outcome)
-                if verdict.state == "void" and self.group and (crashes := outcome.crashes):
-                    # The command does crash, though not with the crash that --match names.
-                    verdict = Verdict("other", crashes[0].signature, crashes[0].signature)
-                self._trial.plan.stop_at = self._target.stop_at
-                self._environment = outcome.findings.environment or self._environment
-                void += verdict.state == "void"
-                if not usual.runs and (outcome.status is None or void >= _VOID_RUNS):
-                    raise UserError(f"the command shows nothing: {verdict.why}")
-                usual.runs += verdict.state != "void"
-                usual.crashed += verdict.state == "crash"
-                if verdict.state == "crash":
-                    self.first = self.first or (outcome, verdict)
-                    self._crashed_at_once |= usual.runs + void == 1
-                elif verdict.why:
-                    kind = "counted for nothing" if verdict.state == "void" else "failed otherwise"
-                    what = examples.setdefault((kind, verdict.form), f"{kind}: {verdict.why}")
-                    others[what] += 1
-                runner.progress(f"measuring: {usual.crashed} of {usual.runs} runs crashed")
+            self._count(runner, min(runs or _CERTAIN, _CERTAIN), lambda: False)
+            if may_guard and usual.crashed < usual.runs:
+                self._try_guard(runner)
+            # Once the guard has shown the bug, its rate need only be known roughly.
+            most = runs or (_ROUGH if self._finding else _MOST_RUNS)
+
+            def enough() -> bool:
+                certain = usual.crashed == usual.runs >= _CERTAIN
+                return runs is None and (certain or usual.crashed >= _ENOUGH_CRASHES)
+
+            self._count(runner, most - len(self._measured), enough)
         if not usual.runs:
-            raise UserError(f"the command shows nothing: {verdict.why}")
-        measured = rate(usual.crashed, usual.runs)
-        result.runs, result.crashed, result.rate = usual.runs, usual.crashed, measured.value
-        result.interval = measured.low, measured.high
-        result.notes += [f"{count} of the runs {what}" for what, count in others.most_common(5)]
+            raise UserError(f"the command shows nothing: {self._measured[-1][1].why}")
         result.crash = self.first[1].crash if self.first else None
+        self._conclude_rate()
+
+    def _count(self, runner: TrialRunner, times: int, enough: Callable[[], bool]) -> None:
+        usual = self._usual
+        for outcome in runner.repeat(self._trial, times, enough):
+            verdict = self._target.judge(outcome)
+            if verdict.state == "void" and self.group and (crashes := outcome.crashes):
+                # The command does crash, though not with the crash that --match names.
+                verdict = Verdict("other", crashes[0].signature, crashes[0].signature)
+            self._trial.plan.stop_at = self._target.stop_at
+            self._environment = outcome.findings.environment or self._environment
+            self._measured.append((outcome.findings.crashes, verdict))
+            usual.runs += verdict.state != "void"
+            if not usual.runs and (outcome.status is None or len(self._measured) >= _VOID_RUNS):
+                raise UserError(f"the command shows nothing: {verdict.why}")
+            usual.crashed += verdict.state == "crash"
+            if verdict.state == "crash":
+                self.first = self.first or (outcome, verdict)
+                self._crashed_at_once |= len(self._measured) == 1
+            runner.progress(f"measuring: {usual.crashed} of {usual.runs} runs crashed")
+
+    def _conclude_rate(self) -> None:
+        """Count the runs of the whole command. One culprit can make it die in many places."""
+        result, others = self.result, Counter[str]()
+        known = [crash for crash in self._target.examples if crash.culprit]
+        examples: dict[tuple[str, str], str] = {}
+        result.runs = result.crashed = 0
+        for crashes, verdict in self._measured:
+            hits = [x for x in crashes if x.role != "child" and any(same(c, x) for c in known)]
+            self.groups.update(crash.group for crash in hits)
+            result.crashed += verdict.state == "crash" or bool(hits)
+            result.runs += verdict.state != "void" or bool(hits)
+            if verdict.state != "crash" and verdict.why and not hits:
+                kind = "counted for nothing" if verdict.state == "void" else "failed otherwise"
+                others[examples.setdefault((kind, verdict.form), f"{kind}: {verdict.why}")] += 1
+        measured = rate(result.crashed, result.runs)
+        result.rate, result.interval = measured.value, (measured.low, measured.high)
+        result.notes[:] = [note for note in result.notes if note not in self._rate_notes]
+        self._rate_notes = [f"{n} of the runs {what}" for what, n in others.most_common(5)]
+        result.notes += self._rate_notes
+
+    def _culprit_search(self, runner: TrialRunner) -> CulpritSearch:
+        return CulpritSearch(runner, self._target, traced=not self._options.cpu)
+
+    def _try_guard(self, runner: TrialRunner) -> None:
+        """A memory bug that seldom crashes, or not at all while we watch, does on guard pages."""
+        examples = self._target.examples
+        if self._target.mode != "failure" and all(map(is_memory_fault, examples)):
+            self._finding = self._culprit_search(runner).on_guard_pages(self._trial)
+        if self._finding:
+            examples.append(self._finding.crash)
+
+    def _go_on_guarded(self, finding: Finding) -> None:
+        """Shrink and confirm under the guard, since the crash is too rare without it."""
+        crash = finding.crash
+        self.first = finding.outcome, Verdict("crash", crash.signature, crash=crash, test=crash.test)
+        self._target.judge(finding.outcome)
+        self._trial = guarded(self._trial).changed(stop_at=self._target.stop_at)
+        self._usual, self._crashed_at_once = Tally(1, 1), True
+        self.result.crash, self.result.guarded = self.result.crash or crash, self._usual
+
+    def find_culprit(self, runner: TrialRunner) -> None:
+        result, crash = self.result, self.result.crash
+        if crash is None or not is_memory_fault(crash) or is_named(crash):
+            return
+        best = None
+        for found in self._candidates(runner, crash):
+            best = found if is_named(found) else best or found
+            if is_named(best):
+                break
+        if best is None:
+            result.notes += [_NOT_FOUND] * is_symptom(crash)
+            return
+        distributions = best.distributions | crash.distributions
+        explained = replace(crash, culprit=best.culprit, distributions=distributions)
+        result.crash = diagnose_again(explained, self._environment, load_knowledge())
+        self._target.examples.append(result.crash)
+        self._conclude_rate()
+
+    def _candidates(self, runner: TrialRunner, crash: Crash) -> Iterator[Crash | None]:
+        yield from self._culprit_search(runner).candidates(self._trial, self._finding)
+        # Valgrind takes as long as 40 runs, so only a crash that proves damage is worth it.
+        if is_symptom(crash) and not self._options.cpu:
+            yield self._ask_valgrind(runner, crash)
+
+    def _ask_valgrind(self, runner: TrialRunner, crash: Crash | None) -> Crash | None:
+        checked, culprit = under_valgrind(self.baseline(runner))
+        self.result.amplifiers += [checked] if checked else []
+        self._asked_valgrind = True
+        return replace(crash, culprit=culprit) if crash and culprit else None
 
     def reduce(self, runner: TrialRunner) -> None:
+        if self._finding and 2 * self.result.crashed < self.result.runs:
+            self._go_on_guarded(self._finding)
         if self.first is None:
             return
         result, command, whole = self.result, self._options.command, self._trial
@@ -147,6 +232,7 @@ class ReproSearch:
             failing = {r.node for r in outcome.results if r.outcome in ("failed", "xfailed")}
             result.failing = [x for x in result.tests if x in failing and x != hit.test]
             short = plain(command, session, steps)
+            short = short and short.changed(guard=whole.plan.guard)
         changed = self.leftovers.changed_in_place()
         self._trial = planned(whole, session, steps, self._target.stop_at)
         if not independent:
@@ -207,18 +293,19 @@ class ReproSearch:
             faster = tally.crashed * usual.runs > 2 * usual.crashed * tally.runs
             both = Tally(tally.crashed + usual.crashed, tally.runs + usual.runs)
             self._usual = tally if faster else both
+            self.result.guarded = self.result.guarded and both
         return bool(tally.crashed)
 
     def amplify(self, runner: TrialRunner, *, forced: bool) -> None:
         result, usual = self.result, self._usual
         kind = result.crash.kind if result.crash else None
-        rare = kind is not None and (result.rate or 0) < _RARE
-        if not (forced or rare or kind == "heap-corruption"):
+        rare = kind is not None and (result.rate or 0) < _RARE and not result.guarded
+        if not (forced or rare):
             return
         times = _CERTAIN if usual.crashed == usual.runs else min(20, max(10, usual.runs))
-        suspect = kind == "heap-corruption" or (forced and kind in (None, *MEMORY_KINDS))
-        for found, checks_heap in amplify(baseline := self.baseline(runner), times):
+        suspect = forced and kind in (None, *MEMORY_KINDS)
+        for found, checks_heap in amplify(self.baseline(runner), times):
             result.amplifiers.append(found)
             suspect |= checks_heap and found.raises_rate
-        if suspect and not self._options.cpu and (checked := under_valgrind(baseline)):
-            result.amplifiers.append(checked)
+        if suspect and not (self._options.cpu or self._asked_valgrind or is_named(result.crash)):
+            self._ask_valgrind(runner, result.crash)

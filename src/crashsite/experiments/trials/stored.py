@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from crashsite.capture import can_guard
+from crashsite.model import Reproduction
 from crashsite.config import load_knowledge
 from crashsite.diagnose import as_id
 from crashsite.errors import UserError
@@ -122,3 +124,9 @@ def save(options: SearchOptions, group: str | None, kind: str, result: object) -
     with suppress(UserError), existing_store(options) as store:
         if store and group:
             store.save_experiment(group, kind, Redactor().record(result))
+
+
+def needs_guard(options: SearchOptions, subject: Subject | None) -> bool:
+    """Whether `repro` found that this crash is rare, and certain under `--guard`."""
+    repro = subject and subject.result("repro", Reproduction)
+    return bool(repro and repro.guarded and can_guard() and not options.cpu)

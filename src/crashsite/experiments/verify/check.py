@@ -4,6 +4,8 @@ from crashsite.analysis.exact import upper_bound
 from crashsite.analysis.machines import obstacles
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose.same_bug import same
+from crashsite.analysis.exact import rate as rate_of
+from crashsite.experiments.culprit.search import guarded
 from crashsite.errors import UserError
 from crashsite.experiments.trials import stored
 from crashsite.experiments.trials.outcome import Outcome
@@ -60,7 +62,7 @@ class FixCheck:
         self._siblings = stored.seen_under(options) if options.match is None else []
         """With no --match, the command's other crashes must be gone too."""
         self._path: reach.CrashPath | None = None
-        self._same_command = self._reached = self._failed = False
+        self._guards = self._same_command = self._reached = self._failed = False
         self._missed = ""
         """Why the traced runs so far did not get to the crash, while none has."""
         self.out_of_budget = False
@@ -69,6 +71,7 @@ class FixCheck:
         result = self._result
         # The first run shows which tests there are, and so which recorded crash is meant.
         guess = self._subject or stored.guess_subject(self._options, None)
+        self._guards = stored.needs_guard(self._options, guess)
         (first,) = runner.run(self._trial(guess), 1)
         if first.status is None:
             raise UserError(first.last_line)
@@ -99,6 +102,7 @@ class FixCheck:
 
     def _trial(self, traced: Subject | None) -> Trial:
         trial = Trial(self._options.command).changed(stop_at=self._target.stop_at)
+        trial = guarded(trial) if self._guards else trial
         if traced:
             subjects = [traced, *self._siblings]
             trial.plan.trace = [
@@ -124,7 +128,11 @@ class FixCheck:
         self._same_command = bool(same_command) or stored.was_seen_under(self._options, subject)
         path = reach.CrashPath(subject.crash)
         self._path = path if path.frames else None
-        if result.rate is None:
+        self._guards = stored.needs_guard(self._options, subject)
+        if self._guards and repro and repro.guarded:
+            result.notes.append("The runs were made under --guard, which makes this crash certain.")
+            result.rate = result.rate or rate_of(repro.guarded.crashed, repro.guarded.runs).low
+        elif result.rate is None:
             result.rate, source = _recorded_rate(subject, repro, alone=bool(same_command))
             if result.rate:
                 result.notes.append(f"The rate is the low end of the 95% interval of {source}.")
