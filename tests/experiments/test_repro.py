@@ -110,10 +110,12 @@ def test_valgrind_names_a_write_that_is_noticed_later(project):
         """,
     )
     assert project.run(["gcc", "-g", "-w", "spill.c", "-o", "spill"], options=None).status == 0
-    found = project.ask("repro", "--runs", "1", "-j", "2", "--", "./spill")
+    found = project.ask("repro", "--runs", "1", "--amplify", "-j", "2", "--", "./spill")
     assert found["crash"]["kind"] == "heap-corruption"
-    *others, valgrind = found["amplifiers"]
-    assert valgrind["finding"].startswith("Invalid write of size 1 in spill at spill.c:3")
+    culprit = found["crash"]["culprit"]
+    assert (culprit["bug"], culprit["function"], culprit["line"]) == ("overflow", "spill", 3)
+    valgrind, *others = found["amplifiers"]
+    assert valgrind["stack"][0]["function"] == "spill" and valgrind["finding"]
     assert "MALLOC_PERTURB_" in others[1]["how"] and all(each["runs"] == 3 for each in others)
 
 

@@ -1,31 +1,19 @@
 """`run --guard` makes the bad access the crash, and breaks no correct program."""
 # ruff: noqa: E501
 
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from live import FLAGS, TOOLS, Project, built
+from heap import SOURCE, add_heap_tests
+from live import TOOLS, Project
 
-SOURCE = Path(__file__).with_name("heapbugs.cpp")
 PYTHONS = [sys.executable, *(TOOLS / f"python{x}/bin/python" for x in ("3.9", "3.12", "3.14t"))]
 EACH_PYTHON = pytest.mark.parametrize("python", PYTHONS, ids=["own", "3.9", "3.12", "3.14t"])
 GUARD = ["--guard", "heapbugs"]
 
 
 def heap_project(folder, tests, python=sys.executable):
-    """`tests` holds the body of each test, by its name."""
-    ask = "import sysconfig; print(sysconfig.get_path('include'))"
-    include = subprocess.check_output([python, "-c", ask], text=True).strip()
-    command = ["g++", *FLAGS, "-g", "-fPIC", "-pthread", f"-I{include}", str(SOURCE), "-o"]
-    project = Project(folder, python)
-    shutil.copy(built("heapbugs.so", SOURCE, command), folder)
-    lines = [f"def test_{name}():\n    {body}" for name, body in tests.items()]
-    libc = "free = ctypes.CDLL(None).free; free.argtypes = [ctypes.c_void_p]"
-    project.write("test_h.py", "\n".join(["import ctypes", "from heapbugs import *", libc, *lines]))
-    return project
+    return add_heap_tests(Project(folder, python), tests)
 
 
 def functions(stack):

@@ -210,7 +210,7 @@ def test_no_secret_reaches_a_file(project):
     assert "sse2" in environment["cpu_features"]
 
 
-@pytest.mark.parametrize("broken", ["capture.linux._evidence.examine", "runner.findings.diagnose"])
+@pytest.mark.parametrize("broken", ["stacks.evidence.read_evidence", "runner.findings.diagnose"])
 def test_a_fault_in_our_diagnosis_does_not_cost_the_run(project, broken):
     project.write("test_s.py", SUITE)
     module, _, name = f"crashsite.{broken}".rpartition(".")

@@ -1,6 +1,7 @@
 """One run of `repro`, `bisect` or `verify`: its plan, and what that asks of each Python.
 
-The plan is a dict in the file `plan` of the trial's folder; `experiments.Plan` names its keys.
+The plan is a dict in the file `plan` of the trial's folder. `experiments.trials.runner.Plan` names
+its keys.
 """
 
 from __future__ import annotations

@@ -15,7 +15,9 @@ def reproduction(result: Reproduction) -> str:
     low, high = result.interval or (0, 1)
     measured = f"{result.crashed} of {result.runs} runs"
     interval = f"95% interval {low:.1%} to {high:.1%}"
-    if not result.crashed:
+    if result.guarded and not result.crashed:
+        title = f"It crashed only on guard pages, and in {measured} without them ({interval})."
+    elif not result.crashed:
         title = f"It never crashed: {measured} ({interval}). More runs: --runs. Harder: --amplify."
     else:
         verb = "crashed" if result.crash else "failed"
@@ -25,6 +27,7 @@ def reproduction(result: Reproduction) -> str:
     rows = {
         "tests": _abridged(tests) + ["(not shown to be the fewest)"] * (result.minimal is False),
         "only with": [f"{name} = {', '.join(x)}" for name, x in result.parameters.items()],
+        "guarded": [f"{x.crashed} of {x.runs} runs crashed" for x in [result.guarded] if x],
         "confirmed": [f"{seen.crashed} of {seen.runs} runs of the command below"] if seen else [],
         "amplifiers": [line for each in result.amplifiers for line in _amplifier(each)],
     }

@@ -32,7 +32,10 @@ _COMPILERS = {
     b"_cython_": (rb"_cython_(\d+_\d+_\d+)", "Cython"),
 }
 _VERSION_FILES = r"_*(?:version|build_?info|config|git_?\w+|about|init)\w*\.py"
-_COMMIT = r"""(?i)(?:git|commit|revision|sha)[\w-]*["']?\s*(?::\s*\w+\s*)?[=:]\s*["']g?([0-9a-f]{7,64})["']"""
+_COMMIT = (
+    r"""(?i)(?:git|commit|revision|sha)[\w-]*["']?\s*(?::\s*\w+\s*)?[=:]\s*"""
+    r"""["']g?([0-9a-f]{7,64})["']"""
+)
 
 Facts = dict[tuple[str, str], str]
 

@@ -18,17 +18,22 @@ from platformdirs import user_cache_path
 from crashsite.analysis.bisection import Bisector
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose import advice_for
-from crashsite.experiments.culprit.search import guarded
-from crashsite.experiments.trials.stored import guess_subject, needs_guard
 from crashsite.errors import UserError
 from crashsite.experiments.bisect.candidates import BisectRange, Candidates
 from crashsite.experiments.bisect.commits import Commits
 from crashsite.experiments.bisect.git import remove
+from crashsite.experiments.culprit.search import guarded
 from crashsite.experiments.trials.leftovers import Leftovers
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.reduction import Reduction
 from crashsite.experiments.trials.runner import OutOfBudget, SearchOptions, Trial, TrialRunner
-from crashsite.experiments.trials.stored import choose_target, recall_needs, save
+from crashsite.experiments.trials.stored import (
+    choose_target,
+    guess_subject,
+    needs_guard,
+    recall_needs,
+    save,
+)
 from crashsite.experiments.trials.target import Target, Verdict, describe
 from crashsite.experiments.trials.tools import BuildError, end_builds
 from crashsite.model import Bisection, Skip, Tally, TestId

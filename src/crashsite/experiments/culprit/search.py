@@ -53,13 +53,19 @@ class CulpritSearch:
         yield found and found.crash
         if found and (damage := found.crash.culprit):
             # Only the damage was seen, so put that side of the block against its guard page.
-            side = {"placement": "start"} if damage.bug == "underflow" else {"exact_size": damage.block_size}
+            side = (
+                {"placement": "start"}
+                if damage.bug == "underflow"
+                else {"exact_size": damage.block_size}
+            )
             closer = self._observe(guarded(trial).changed(None, **side), "at the damaged block")
             # Without its alignment, a block can show harmless reads that are not this bug.
             is_same = closer and closer.crash.culprit and closer.crash.culprit.bug == damage.bug
             yield closer.crash if closer and is_same else None
             return
-        found = self._observe(trial.changed({"PYTHONMALLOC": "debug"}), "with Python's debug allocator")
+        found = self._observe(
+            trial.changed({"PYTHONMALLOC": "debug"}), "with Python's debug allocator"
+        )
         yield found and found.crash
         if self.can_guard:
             found = self._observe(guarded(trial).changed(placement="start"), "before each block")

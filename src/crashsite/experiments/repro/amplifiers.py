@@ -5,15 +5,15 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 from crashsite.analysis.exact import fisher
-from crashsite.diagnose import BUILT_IN, blame
 from crashsite.diagnose.same_bug import MEMORY_KINDS
 from crashsite.experiments.trials.reduction import Baseline
 from crashsite.experiments.trials.runner import LOGS, Trial
 from crashsite.experiments.trials.target import Target
-from crashsite.model import Amplifier, Crash, Environment, NativeFrame
+from crashsite.logs.valgrind_xml import valgrind_culprit
+from crashsite.model import Amplifier, Crash, Culprit, Environment
+from crashsite.redact import Redactor
 
 _SIGNIFICANT = 0.01
 _ALLOCATOR_KINDS = (*MEMORY_KINDS, "abort", "fatal-python-error")
@@ -22,7 +22,6 @@ _VALGRIND = (
     "-q --trace-children=yes --undef-value-errors=no --leak-check=no --show-leak-kinds=none "
     f"--fair-sched=try --xml=yes --xml-file={LOGS}/%p.log"
 )
-_ERRORS = ("InvalidWrite", "InvalidFree", "InvalidRead")
 
 
 class _Setting(NamedTuple):
@@ -110,55 +109,21 @@ def _could_be(crash: Crash, target: Target) -> bool:
     )
 
 
-def under_valgrind(baseline: Baseline) -> Amplifier | None:
-    """Make one run under valgrind, to name the bad write. None if it is not installed."""
+def under_valgrind(baseline: Baseline) -> tuple[Amplifier | None, Culprit | None]:
+    """Make one run under valgrind, if it is installed, to name the bad access."""
     runner, trial, _, environment, _ = baseline
     valgrind = shutil.which("valgrind")
     if valgrind is None:
-        return None
-    runner.progress("looking for the bad write under valgrind, which is slow")
+        return None, None
+    runner.progress("looking for the culprit under valgrind, which is slow")
     # Python's own allocator hides its blocks, and a free-threaded build has no other.
     environ = {} if environment.free_threaded else {"PYTHONMALLOC": "malloc"}
     plan = trial.changed(environ, stop_at=[""]).plan
     command = [valgrind, *_VALGRIND.split(), *trial.command]
     (outcome,) = runner.run(Trial(command, trial.folder, plan, ["--no-trace"]), 1)
     how = " ".join([*map("=".join, environ.items()), "valgrind -q"])
-    errors = sorted(_errors(outcome.logs), key=lambda error: _ERRORS.index(error[0]))
-    found = Amplifier(name="valgrind", how=how, crashed=int(bool(errors)), runs=1)
-    if errors:
-        _, what, found.stack = errors[0]
-        frame = blame(found.stack, BUILT_IN).culprit or found.stack[0]
-        source = f" at {frame.file}:{frame.line}" if frame.file else ""
-        name = frame.function or "a function without a name"
-        found.finding = what.format(place=f"{name}{source} ({frame.module})")
-    return found
-
-
-def _errors(logs: list[str]) -> Iterator[tuple[str, str, list[NativeFrame]]]:
-    # A process that dies leaves its XML unfinished.
-    for text in (x for log in logs for x in re.findall(r"(?s)<error>.*?</error>", log)):
-        try:
-            error = ElementTree.fromstring(text)
-        except ElementTree.ParseError:
-            continue
-        kind, frames = error.findtext("kind", ""), error.findall("stack[1]/frame")
-        stack = [
-            NativeFrame(
-                _module(frame.findtext("obj", "")),
-                frame.findtext("fn"),
-                trusted=frame.find("fn") is not None,
-                file=frame.findtext("file"),
-                line=int(frame.findtext("line", "0")) or None,
-            )
-            for frame in frames
-        ]
-        # The loader's own string functions read whole words, and valgrind takes that for a fault.
-        if kind in _ERRORS and stack and not (stack[0].module or "").startswith("ld-"):
-            block = re.sub(r"Address \w+", "the address", error.findtext("auxwhat", ""))
-            what = f"{error.findtext('what')} in {{place}}; {block}".removesuffix("; ")
-            yield kind, what, stack
-
-
-def _module(path: str) -> str | None:
-    """What valgrind puts in place of libc's functions is still libc's part."""
-    return "libc.so.6" if "vgpreload" in path else os.path.basename(path) or None
+    culprit = Redactor().record(valgrind_culprit(outcome.logs))
+    found = Amplifier(name="valgrind", how=how, crashed=int(bool(culprit)), runs=1)
+    if culprit and (access := culprit.stacks.access):
+        found.finding, found.stack = culprit.detail, access.native_stack
+    return found, culprit

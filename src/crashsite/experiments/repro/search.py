@@ -12,8 +12,8 @@ from crashsite.analysis.shrink import runs_needed
 from crashsite.config import load_knowledge
 from crashsite.diagnose import advice_for, diagnose_again, is_memory_fault, is_symptom
 from crashsite.diagnose.same_bug import MEMORY_KINDS, same
-from crashsite.experiments.culprit.search import CulpritSearch, Finding, guarded, is_named
 from crashsite.errors import UserError
+from crashsite.experiments.culprit.search import CulpritSearch, Finding, guarded, is_named
 from crashsite.experiments.repro.amplifiers import amplify, under_valgrind
 from crashsite.experiments.repro.reproducer import plain, shell_line
 from crashsite.experiments.trials.leftovers import Leftovers, shown_path
@@ -58,7 +58,12 @@ def repro(
             remember_run(Redactor().record(findings), load_knowledge())
         result.crash = replace(result.crash, advice=advice_for(result.crash, result.tests))
         result.command = Redactor().command(options.command)  # Its runs have shown more secrets.
-        for group in {search.group or result.crash.group, result.crash.group, plain_group, *search.groups}:
+        for group in {
+            search.group or result.crash.group,
+            result.crash.group,
+            plain_group,
+            *search.groups,
+        }:
             save(options, group, "repro", result)
     return result
 
@@ -167,7 +172,10 @@ class ReproSearch:
     def _go_on_guarded(self, finding: Finding) -> None:
         """Shrink and confirm under the guard, since the crash is too rare without it."""
         crash = finding.crash
-        self.first = finding.outcome, Verdict("crash", crash.signature, crash=crash, test=crash.test)
+        self.first = (
+            finding.outcome,
+            Verdict("crash", crash.signature, crash=crash, test=crash.test),
+        )
         self._target.judge(finding.outcome)
         self._trial = guarded(self._trial).changed(stop_at=self._target.stop_at)
         self._usual, self._crashed_at_once = Tally(1, 1), True

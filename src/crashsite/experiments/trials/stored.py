@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from crashsite.capture import can_guard
-from crashsite.model import Reproduction
 from crashsite.config import load_knowledge
 from crashsite.diagnose import as_id
 from crashsite.errors import UserError
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.runner import SearchOptions
 from crashsite.experiments.trials.target import Target, among
-from crashsite.model import Findings, Subject, TestId
+from crashsite.model import Findings, Reproduction, Subject, TestId
 from crashsite.redact import Redactor
 from crashsite.store import Store, default_path, open_store
 

@@ -1,12 +1,12 @@
 """Run the command until a crash that is still there would have shown."""
 
+from crashsite.analysis.exact import rate as rate_of
 from crashsite.analysis.exact import upper_bound
 from crashsite.analysis.machines import obstacles
 from crashsite.analysis.shrink import runs_needed
 from crashsite.diagnose.same_bug import same
-from crashsite.analysis.exact import rate as rate_of
-from crashsite.experiments.culprit.search import guarded
 from crashsite.errors import UserError
+from crashsite.experiments.culprit.search import guarded
 from crashsite.experiments.trials import stored
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.runner import OutOfBudget, SearchOptions, Trial, TrialRunner

@@ -1,0 +1,68 @@
+"""`repro` names the code that damaged memory, and `verify` and `bisect` go by it."""
+
+import pytest
+from heap import add_heap_tests
+
+
+def repro(project, *options):
+    return project.ask("repro", *options, "--", *project.tests)
+
+
+def named(found):
+    culprit = found["crash"]["culprit"]
+    return culprit["bug"], culprit["function"], culprit["test"]
+
+
+def test_the_write_is_named_and_not_the_test_that_died(project):
+    add_heap_tests(project, {"a": "pass", "writes": "smash(0)", "b": "pass", "dies": "churn(0)"})
+    found = repro(project)
+    assert named(found) == ("overflow", "poke", "test_h.py::test_writes")
+    assert found["tests"] == ["test_h.py::test_writes", "test_h.py::test_dies"]
+    assert (found["crashed"], found["runs"], found["amplifiers"]) == (3, 3, [])
+    assert "poke" in found["crash"]["cause"] and "--guard" not in found["reproducer"]
+
+
+@pytest.fixture
+def hidden(project):
+    """A use after free that no plain run of ours dies of."""
+    tests = {"a": "pass", "frees": "release(0)", "b": "pass", "uses": "use_released(0)"}
+    return add_heap_tests(project, tests)
+
+
+def test_a_crash_that_does_not_come_by_itself_is_found_on_guard_pages(hidden):
+    found = repro(hidden)
+    assert named(found) == ("use-after-free", "peek", "test_h.py::test_uses")
+    assert found["crashed"] == 0 and found["guarded"]["crashed"] == found["guarded"]["runs"] > 1
+    assert found["tests"] == ["test_h.py::test_frees", "test_h.py::test_uses"]
+    assert "--guard" in found["reproducer"]
+
+    group = found["crash"]["group"]
+    verdict = hidden.ask("verify", "--match", group, "--", *hidden.tests, status=1)
+    assert verdict["fixed"] is False
+    hidden.write(
+        "test_h.py", (hidden.folder / "test_h.py").read_text().replace("release(", "keep(")
+    )
+    assert hidden.ask("verify", "--match", group, "--", *hidden.tests)["fixed"] is True
+
+
+def test_bisect_uses_the_guard_where_repro_needed_it(hidden):
+    bad = (hidden.folder / "test_h.py").read_text()
+    group = repro(hidden)["crash"]["group"]
+    hidden.write(".gitignore", "*\n!test_h.py\n")
+    good = hidden.commit({"test_h.py": bad.replace("release(", "keep(")})
+    hidden.commit({"test_h.py": bad.replace("release(", "keep(") + "\n"})
+    first_bad = hidden.commit({"test_h.py": bad})
+    hidden.commit({"test_h.py": bad + "\n"})
+    hidden.env["PYTHONPATH"] = str(hidden.folder)
+    found = hidden.ask("bisect", "--good", good, "--match", group, "--", *hidden.tests)
+    assert found["first_bad"] == first_bad
+
+
+def test_a_write_that_only_its_damage_betrays_is_run_again_to_name_it(project):
+    add_heap_tests(project, {"a": "write_old(14)"})
+    assert named(repro(project)) == ("overflow", "poke", "test_h.py::test_a")
+
+
+def test_a_null_pointer_gets_no_culprit_from_a_bug_elsewhere(project):
+    add_heap_tests(project, {"dies": "ctypes.string_at(0)", "later": "write_at(13)"})
+    assert repro(project)["crash"]["culprit"] is None
