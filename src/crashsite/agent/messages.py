@@ -111,6 +111,17 @@ class CheckHeap(ForInstrument):
     """A test is ending. The answer is true if it has damaged a guarded block."""
 
 
+class AuditReferences(ForInstrument):
+    """The sender has loaded an extension, or begins a test."""
+
+    python: str
+    type_of_types: int
+    singletons: list[int]
+    """These and `type_of_types` are addresses."""
+    extensions: list[str]
+    test: str | None
+
+
 class Launch(Message):
     """How pytest was called, for a successor that must start it afresh."""
 

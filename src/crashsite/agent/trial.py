@@ -14,7 +14,7 @@ import sys
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.machinery import PathFinder
 
-from . import protocol
+from . import protocol, references
 from .nodeid import TestId
 
 TYPE_CHECKING = False
@@ -63,6 +63,8 @@ def start(folder: str) -> None:
         sys.meta_path.insert(0, moved)
     if plan["follow_writes"]:
         follow_writes()
+    if plan["references"]:
+        references.start(plan["references"]["from_start"])
     if plan["trace"]:
         _tracer = LineTracer(plan["trace"])
         if not plan["trace_in"]:
@@ -78,6 +80,12 @@ def tell(session: int | None, *record: Any) -> None:
             write(fd, protocol.pack((session, *record)))
         finally:
             close(fd)
+
+
+def begin_test(session: int, node: str, parameters: dict[str, str]) -> None:
+    tell(session, START, node, parameters)
+    if plan["references"]:
+        references.enter(steady(node))
 
 
 def traced(node: str) -> AbstractContextManager[None]:

@@ -64,7 +64,7 @@ def _tell_outcomes(result_class: Any) -> None:
     def heard(name: str, node: str, details: list[Any]) -> None:
         if name == "startTest":
             unpassed.discard(node)
-            trial.tell(trial.UNITTEST, trial.START, node, {})
+            trial.begin_test(trial.UNITTEST, node, {})
             tracing.enter_context(trial.traced(node))
         elif name == "stopTest":
             tracing.close()

@@ -91,6 +91,8 @@ class _Supervisor:
         )
         if self._guarded:
             table.watcher.instruments.append(self._guard())
+        if self._trial and not qemu:
+            table.watcher.instruments += self._trial.instruments()
         self._importer = threading.Thread(target=self._import_diagnosis, daemon=True)
 
     def _guard(self) -> Instrument:

@@ -5,7 +5,7 @@ import shutil
 
 from crashsite.agent import protocol
 from crashsite.agent.trial import SECRETS, read_plan
-from crashsite.capture import is_running
+from crashsite.capture import Instrument, is_running
 
 
 class TrialPlan:
@@ -18,6 +18,20 @@ class TrialPlan:
     def is_decided_by(self, group: str) -> bool:
         """Whether the tests need not go on after this crash."""
         return any(group.startswith(start) for start in self._plan["stop_at"])
+
+    def instruments(self) -> list[Instrument]:
+        if not self._plan["references"]:
+            return []
+        import msgspec
+
+        from crashsite.capture.linux.references.audit import ReferenceAudit
+        from crashsite.model.references import ReferencePlan
+
+        def report(found: object) -> None:
+            with open(os.path.join(self._folder, "references.log"), "ab") as file:
+                file.write(msgspec.json.encode(found) + b"\n")
+
+        return [ReferenceAudit(msgspec.convert(self._plan["references"], ReferencePlan), report)]
 
     def leave_secrets(self, secrets: set[str]) -> None:
         """Tell the search what to mask in its results. Only this user can read the folder."""

@@ -82,7 +82,7 @@ class TrialPlugin:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
         params = getattr(getattr(item, "callspec", None), "params", {})
-        self._tell(trial.START, str(item.nodeid), {k: label(v) for k, v in params.items()})
+        trial.begin_test(self._session, str(item.nodeid), {k: label(v) for k, v in params.items()})
         with trial.traced(str(item.nodeid)):
             yield
 

@@ -71,6 +71,8 @@ class Plan(Struct, kw_only=True):
     """Which side of a guarded block touches its guard page."""
     exact_size: int | None = None
     """Blocks of this size touch it even if that costs their alignment."""
+    references: dict[str, Any] | None = None
+    """A `ReferencePlan`, if reference counts are to be audited."""
 
 
 class Trial(Struct):
