@@ -14,6 +14,11 @@ FUNCTION(extra_decref) {
 }
 FUNCTION(borrowed_item) { return PyList_GetItem(arg, 0); }
 FUNCTION(borrowed_value) { return PyDict_GetItemString(arg, "key"); }
+FUNCTION(borrowed_attribute) {
+    PyObject *value = PyObject_GetAttrString(arg, "value");
+    Py_DECREF(value);
+    return value;
+}
 FUNCTION(borrowed_static) { return cached; }
 FUNCTION(bare_none) { return Py_None; }
 FUNCTION(stolen_by_tuple) {
@@ -56,6 +61,7 @@ FUNCTION(null_write) { *(volatile int *)0 = 1; Py_RETURN_NONE; }
 static PyMethodDef methods[] = {
     ROW(extra_decref), ROW(borrowed_item), ROW(borrowed_value), ROW(borrowed_static),
     ROW(bare_none), ROW(stolen_by_tuple), ROW(freed_item), ROW(stolen_by_box), ROW(box),
+    ROW(borrowed_attribute),
     ROW(hold), ROW(release), ROW(hand_back), ROW(call), ROW(null_write), {NULL}};
 static PyGetSetDef fields[] = {{"value", (getter)borrowed_field}, {NULL}};
 static PyTypeObject BoxType = {

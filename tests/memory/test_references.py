@@ -17,6 +17,8 @@ from crashsite.model import Evidence
 
 SOURCE = Path(__file__).with_name("counts.c")
 DECOYS = """
+class Plain:
+    def __init__(self): self.name, self.value = "name", [1]
 def decoys(x):
     hold(x), release(x), box(x), call(lambda: [x])
 """
@@ -67,6 +69,7 @@ def test_the_culprit_test_is_not_the_victim(search):
         ("borrowed_item", "3.14t", "x = [[1.5]]; decoys(x[0]); borrowed_item(x)"),
         ("borrowed_value", "3.9", "x = {'key': [1]}; borrowed_value(x)"),
         ("borrowed_value", "3.12", "x = {'key': [1]}; borrowed_value(x)"),
+        ("borrowed_attribute", "3.12", "x = Plain(); borrowed_attribute(x)"),
         ("borrowed_static", "3.12", "borrowed_static(0); borrowed_static(0)"),
         ("borrowed_field", "3.12", "x = box([1]); x.value"),
         ("stolen_by_tuple", "3.9", "x = tuple([1, 2]); decoys(x); stolen_by_tuple(x)"),
@@ -78,6 +81,22 @@ def test_the_culprit_test_is_not_the_victim(search):
 )
 def test_each_way_to_lose_a_reference(search, function, version, code):
     assert search(code, version).function == function
+
+
+def test_threads_and_forks_run_on(search):
+    code = """
+        import os, threading
+        def work():
+            for _ in range(100): decoys([1])
+        threads = [threading.Thread(target=work) for _ in range(3)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        if call(os.fork):
+            os.wait()
+        else:
+            x = [[1]]
+            borrowed_item(x)
+    """
+    assert search(code, "3.14t").function == "borrowed_item"
 
 
 def test_none_is_named_before_it_runs_out(search):

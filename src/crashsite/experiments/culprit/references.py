@@ -4,12 +4,11 @@ The first run proves that an object has too few references, and lists the calls 
 them. The second examines those calls. A function is named only if it alone is not cleared.
 """
 
-import platform
-import sys
-
 import msgspec
 from msgspec.structs import replace
 
+from crashsite.capture import can_guard
+from crashsite.diagnose.frames import short_name
 from crashsite.experiments.trials.runner import Trial, TrialRunner
 from crashsite.experiments.trials.target import Target
 from crashsite.model import Crash, Culprit, CulpritStacks
@@ -26,7 +25,7 @@ _SINGLETONS = {
 
 def find_reference_bug(runner: TrialRunner, trial: Trial, target: Target) -> Crash | None:
     """The target's crash with its culprit, or None if no function was proved to be that."""
-    if not target.examples or (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not target.examples or not can_guard():
         return None
     crash = target.examples[0]
     singleton = next((v for k, v in _SINGLETONS.items() if k in (crash.message or "")), None)
@@ -58,7 +57,7 @@ def find_reference_bug(runner: TrialRunner, trial: Trial, target: Target) -> Cra
 def _audit(runner: TrialRunner, trial: Trial, plan: ReferencePlan) -> list[Deficit | ExaminedCall]:
     # Python's debug allocator overwrites freed blocks, and with them pointers that own nothing.
     environ = {"PYTHONMALLOC": "debug"}
-    wanted = trial.changed(environ, references=msgspec.to_builtins(plan), stop_at=[""])
+    wanted = trial.changed(environ, references=msgspec.to_builtins(plan), guard=[], stop_at=[""])
     (outcome,) = runner.run(wanted, 1)
     decoder = msgspec.json.Decoder(Deficit | ExaminedCall)
     return [found for log in outcome.logs for found in decoder.decode_lines(log)]
@@ -70,7 +69,7 @@ def _with_culprit(crash: Crash, found: ExaminedCall) -> Crash | None:
         return None  # All of a module's functions are called through this one.
     culprit = Culprit(
         bug="reference-count",
-        function=frame.function,
+        function=short_name(frame),
         module=frame.module,
         file=frame.file,
         line=frame.line,

@@ -54,7 +54,7 @@ class _Account:
 
 
 @dataclass
-class _History:
+class _AuditState:
     """What a fork inherits."""
 
     test: str = ""
@@ -76,7 +76,7 @@ class _ProcessAudit:
     ) -> None:
         self.points, self._hello, self._plan, self._tell = points, hello, plan, tell
         self._reader = ObjectReader(points.process.memory, hello.python, hello.type_of_types)
-        self._history = _History()
+        self._state = _AuditState()
         self._running_out = [x for x in hello.singletons if self._name(x) == (plan.singleton or "")]
         self._waiting: set[int] = set()
         """Breakpoints to put back as soon as the thread has passed them."""
@@ -90,7 +90,7 @@ class _ProcessAudit:
     def start(self) -> None:
         for address in self._hello.singletons:
             if header := self._reader.living(address):
-                self._history.singletons[address] = header.references
+                self._state.singletons[address] = header.references
         # Modules and their objects are released last, so many counts fall below zero only then.
         if last_call := self.points.process.export(LIBC, "_exit"):
             self.points.add(last_call)
@@ -98,14 +98,14 @@ class _ProcessAudit:
     def copy_for(self, pid: int) -> _ProcessAudit:
         points = self.points.copy_for(LiveProcess(pid, self._hello.python))
         other = _ProcessAudit(points, self._hello, self._plan, self._tell)
-        other._history, other._reader.pinned = copy.deepcopy(self._history), {*self._reader.pinned}
+        other._state, other._reader.pinned = copy.deepcopy(self._state), {*self._reader.pinned}
         return other
 
     def enter(self, test: str) -> None:
-        history = self._history
-        self.check(list(history.accounts))
-        history.test = test
-        history.budget.begin_test()
+        state = self._state
+        self.check(list(state.accounts))
+        state.test = test
+        state.budget.begin_test()
         self.points.arm(set(self.points.functions))
 
     def on_signal(self, tid: int, number: int) -> bool:
@@ -129,20 +129,20 @@ class _ProcessAudit:
         return True
 
     def _began(self, tid: int, registers: Registers) -> None:
-        points, history, address = self.points, self._history, registers["pc"]
+        points, state, address = self.points, self._state, registers["pc"]
         self._arm_waiting()
         points.disarm(address)
         if not (function := points.functions.get(address)):
-            self.check(list(history.accounts))
+            self.check(list(state.accounts))
             return
         if not points.follows_python_rules(function, registers):
-            history.budget.count_internal(function)
+            state.budget.count_internal(function)
             self._waiting.add(address)
             return
-        call = points.begin(function, registers, history.budget.count(function))
+        call = points.begin(function, registers, state.budget.count(function))
         self._find_bound_function(call)
-        recent = list(history.accounts)[-_RECENT:]
-        known = [*history.singletons, *recent, history.results.get(address, 0)]
+        recent = list(state.accounts)[-_RECENT:]
+        known = [*state.singletons, *recent, state.results.get(address, 0)]
         variables = points.variables[function.module.path]
         call.balance = CallBalance(self._reader, registers, known, variables)
         if self._id(call) in self._plan.examine:
@@ -157,7 +157,7 @@ class _ProcessAudit:
             call.bound, call.bound_address = name, memory.integer(record + _BOUND)
 
     def _arm_waiting(self) -> None:
-        allows, functions = self._history.budget.allows, self.points.functions
+        allows, functions = self._state.budget.allows, self.points.functions
         self.points.arm({address for address in self._waiting if allows(functions[address])})
         self._waiting.clear()
 
@@ -173,7 +173,7 @@ class _ProcessAudit:
                 watchpoints.watch(slot, self._reader.count_address(address), 4)
 
     def _returned(self, tid: int, call: NativeCall, result: int) -> None:
-        history, balance, function = self._history, call.balance, call.function
+        state, balance, function = self._state, call.balance, call.function
         if self._watching.get(tid) is call:
             for slot in range(SLOTS):
                 Watchpoints(tid).clear(slot)
@@ -184,7 +184,7 @@ class _ProcessAudit:
                 for address, loss in (call.inner_losses | balance.losses).items():
                     outer[-1].inner_losses[address] = outer[-1].inner_losses.get(address, 0) + loss
             losses = {x: n - call.inner_losses.get(x, 0) for x, n in balance.losses.items()}
-            history.results[function.address] = result
+            state.results[function.address] = result
             if call.pointers is not None:
                 self._report_examined(call, balance, losses, result)
             elif balance.freed_item or (function.methods and self._reader.is_freed(result)):
@@ -192,7 +192,7 @@ class _ProcessAudit:
                 detail = f"the release of the last reference to an object that {what}"
                 self._tell(ExaminedCall(self._id(call), detail, self._stack(call)))
             for address, loss in losses.items():
-                if address not in history.singletons or address in (result, *self._running_out):
+                if address not in state.singletons or address in (result, *self._running_out):
                     self._book(
                         call, address, loss, address == result or balance.changes[address] < 0
                     )
@@ -201,47 +201,47 @@ class _ProcessAudit:
         self._arm_waiting()
 
     def _id(self, call: NativeCall) -> CallId:
-        return CallId(call.function.key + call.bound, self._history.test, call.number)
+        return CallId(call.function.key + call.bound, self._state.test, call.number)
 
     def _book(self, call: NativeCall, address: int, loss: int, dropped: bool) -> None:
-        history, key = self._history, self._id(call).function
+        state, key = self._state, self._id(call).function
         if loss < 0:
-            history.unseen_owners[address] -= loss
-            if address in history.accounts and address in history.singletons:
-                history.accounts[address].net_losses[key] += loss
+            state.unseen_owners[address] -= loss
+            if address in state.accounts and address in state.singletons:
+                state.accounts[address].net_losses[key] += loss
         elif loss and self._reader.pin(address, call.registers["fs_base"]):
-            account = history.accounts[address] = history.accounts.pop(address, _Account())
+            account = state.accounts[address] = state.accounts.pop(address, _Account())
             account.net_losses[key] += loss
             account.only_kept &= not dropped
             if len(calls := account.calls.setdefault(key, [])) < _EXAMINED:
                 calls.append(self._id(call))
             if (total := account.net_losses[key]) > 1:
-                steady = address in history.singletons and total >= _STEADY_LOSS
-                history.budget.extend(call.function, without_limit=steady)
+                steady = address in state.singletons and total >= _STEADY_LOSS
+                state.budget.extend(call.function, without_limit=steady)
 
     def _revived(self, balance: CallBalance, result: int) -> list[int]:
         """The result, if only our pin had kept it from being freed."""
-        account, old = self._history.accounts.get(result), balance.before.get(result)
+        account, old = self._state.accounts.get(result), balance.before.get(result)
         dead = account and old and not (old.references or account.only_kept)
         return [result] if dead and balance.is_in_variable(result) else []
 
     def check(self, addresses: list[int] | None = None, too_low: list[int] | None = None) -> None:
         """Report the first object whose count is too low, with the calls that may be to blame."""
-        history = self._history
-        for address in list(history.accounts) if addresses is None else addresses:
-            account = history.accounts.get(address)
+        state = self._state
+        for address in list(state.accounts) if addresses is None else addresses:
+            account = state.accounts.get(address)
             if self._plan.examine or not account or not (header := self._reader.header(address)):
                 continue
             losses = account.net_losses
             proved = header.references < 0 or address in (too_low or ())
-            if address in history.singletons:
+            if address in state.singletons:
                 suspects = [key for key, loss in losses.items() if loss >= _STEADY_LOSS]
                 # The crash has shown where this fall ends, and waiting for that may take minutes.
-                fall = history.singletons[address] - header.references
+                fall = state.singletons[address] - header.references
                 proved |= address in self._running_out and fall >= _STEADY_LOSS and bool(suspects)
             else:
                 # If the losses are no more than what was kept unseen, a call was missed.
-                suspects = list(losses) if losses.total() > history.unseen_owners[address] else []
+                suspects = list(losses) if losses.total() > state.unseen_owners[address] else []
             if proved:
                 name = self._reader.type_name(header.type)
                 self._tell(Deficit(name, [x for key in suspects for x in account.calls[key]]))

@@ -10,7 +10,12 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 
-from crashsite.capture.linux.references.objects import Block, Contents, ObjectHeader, ObjectReader
+from crashsite.capture.linux.references.objects import (
+    Block,
+    ObjectContents,
+    ObjectHeader,
+    ObjectReader,
+)
 from crashsite.stacks.snapshot import Registers
 
 _MOST_OBJECTS, _MOST_ARGUMENTS, _MOST_FOLLOWED, _DEPTH = 40, 16, 16, 3
@@ -29,7 +34,7 @@ class CallBalance:
         """`known` are other objects to look at. `data` is where the module's variables are."""
         self._reader, self._thread, self._data = reader, registers["fs_base"], data
         self.before: dict[int, ObjectHeader] = {}
-        self._contents: dict[int, Contents] = {}
+        self._contents: dict[int, ObjectContents] = {}
         self.blocks: list[Block] = [(data[0], reader.words(*data))]
         """All the memory in which pointers were counted."""
         self.losses: dict[int, int] = {}
@@ -74,7 +79,7 @@ class CallBalance:
                 found += self._reader.words(registers[array], count + 2)  # Some may be keywords.
         return [*found, registers["rdi"]]
 
-    def _add(self, address: int) -> Contents | None:
+    def _add(self, address: int) -> ObjectContents | None:
         if address in self.before or not (header := self._reader.living(address)):
             return None
         self.before[address] = header
@@ -90,6 +95,8 @@ class CallBalance:
                 if len(self.before) < most and (contents := self._add(address)):
                     words = contents.items or tuple(_words(contents.blocks))
                     below += words[:_MOST_FOLLOWED] + words[-1:]
+                    if not contents.items:
+                        below += self._reader.attributes(address, self.before[address].type)
             level = below
 
     def settle(self, result: int) -> None:
@@ -120,9 +127,9 @@ class CallBalance:
             if self.losses.get(address, 0) <= 0:
                 reader.unpin(address, self._thread)
 
-    def _new_objects(self, pointers: Counter[int]) -> list[Contents]:
+    def _new_objects(self, pointers: Counter[int]) -> list[ObjectContents]:
         """Add the pointers in each object that has no references but those that the call made."""
-        found: dict[int, Contents] = {}
+        found: dict[int, ObjectContents] = {}
         waiting = [address for address, change in pointers.items() if change > 0]
         for address in waiting:
             if address in self.before or address in found or len(found) > _MOST_OBJECTS:

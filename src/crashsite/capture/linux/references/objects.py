@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from crashsite.capture.linux.procfs import ProcessMemory
 
-_HEAP_TYPE = 1 << 9
+_MANAGED_DICT, _HEAP_TYPE = 1 << 4, 1 << 9
 _INT, _LIST, _TUPLE, _BYTES, _STR, _DICT, _TYPE = (1 << bit for bit in (24, 25, 26, 27, 28, 29, 31))
 _FLAGS = 152
 """Where a type has them, after its header."""
 _IMMORTAL = 1 << 30
 _PIN = 1 << 24
-_LONGEST_BODY, _MOST_ITEMS = 512, 4096
+_LONGEST_BODY, _MOST_ITEMS, _MOST_ATTRIBUTES = 512, 4096, 8
 _FREED = b"\xdd" * 8
 """What `PYTHONMALLOC=debug` fills a freed block with."""
 
@@ -25,7 +25,7 @@ class ObjectHeader(NamedTuple):
     type: int
 
 
-class Contents(NamedTuple):
+class ObjectContents(NamedTuple):
     """The words of an object that may point to other objects."""
 
     blocks: list[Block]
@@ -124,11 +124,11 @@ class ObjectReader:
         self.memory.write(place, count.to_bytes(4, "little"))
         return True
 
-    def contents(self, address: int, kind: int) -> Contents:
+    def contents(self, address: int, kind: int) -> ObjectContents:
         flags, body = self._flags(kind), address + self._header
         blocks: list[Block] = [(body - 8, (kind,))] if flags & _HEAP_TYPE else []
         if flags & (_INT | _BYTES | _STR | _TYPE):
-            return Contents(blocks)
+            return ObjectContents(blocks)
         if flags & _DICT:
             start, words, items = self._entries(body)
         elif flags & (_LIST | _TUPLE):
@@ -139,7 +139,21 @@ class ObjectReader:
             size = self.memory.integer(kind + self._header + 16)
             length = max(min(size, _LONGEST_BODY) - self._header, 0) // 8
             start, words, items = body, self.words(body, length), ()
-        return Contents([*blocks, (start, words)], items)
+        return ObjectContents([*blocks, (start, words)], items)
+
+    def attributes(self, address: int, kind: int) -> tuple[int, ...]:
+        """Words that probably include an instance's first attributes, and its dict."""
+        flags, integer = self._flags(kind), self.memory.integer
+        if flags & _DICT:  # That of an instance keeps its values apart from its keys.
+            return self.words(integer(address + self._header + 24), _MOST_ATTRIBUTES)
+        if self._minor < 11 or not flags & _MANAGED_DICT:
+            return ()
+        own_dict = integer(address - (8 if self._free_threaded else 24))
+        if self._minor >= 13:
+            values = address + integer(kind + self._header + 16) + 8
+        else:
+            values = integer(address - 32) if self._minor == 11 else own_dict + 1
+        return (own_dict, *self.words(values, _MOST_ATTRIBUTES))
 
     def _entries(self, body: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
         """Where a dict's entries are, their words, and the keys and values among those."""
