@@ -54,7 +54,9 @@ def test_bisect_uses_the_guard_where_repro_needed_it(hidden):
     first_bad = hidden.commit({"test_h.py": bad})
     hidden.commit({"test_h.py": bad + "\n"})
     hidden.env["PYTHONPATH"] = str(hidden.folder)
-    found = hidden.ask("bisect", "--good", good, "--match", group, "--", *hidden.tests)
+    found = hidden.ask(
+        "bisect", "--good", good, "--bad", "HEAD", "--match", group, "--", *hidden.tests
+    )
     assert found["first_bad"] == first_bad
 
 
@@ -65,4 +67,9 @@ def test_a_write_that_only_its_damage_betrays_is_run_again_to_name_it(project):
 
 def test_a_null_pointer_gets_no_culprit_from_a_bug_elsewhere(project):
     add_heap_tests(project, {"dies": "ctypes.string_at(0)", "later": "write_at(13)"})
+    assert repro(project)["crash"]["culprit"] is None
+
+
+def test_a_stray_read_is_not_blamed_for_another_crash_in_its_test(project):
+    add_heap_tests(project, {"a": "read_at(32); ctypes.string_at(0)"})
     assert repro(project)["crash"]["culprit"] is None

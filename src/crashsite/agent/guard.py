@@ -78,7 +78,7 @@ def _loaded(names: list[str], file: str) -> None:
         checks = sys.flags.dev_mode or hasattr(sys, "gettotalrefcount")
         connection.ask(
             messages.ModulesLoaded(
-                python=f"{sys.version_info[1]}{'t' * ('t' in sys.abiflags)}",
+                python=messages.PYTHON,
                 names=names,
                 guarded=list(_paths),
                 debug_hooks=checks or _DEBUG_ALLOCATOR,

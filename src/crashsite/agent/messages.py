@@ -7,6 +7,8 @@ command imports them as it starts.
 
 from __future__ import annotations
 
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Generic, Literal, TypeVar, dataclass_transform
@@ -34,6 +36,8 @@ GPU_IN_USE = "a GPU is open"
 """The obstacle to a fork that rules out spare processes too."""
 ALL_MODULES = "*"
 """After `--guard`, it stands for each extension module outside the standard library."""
+PYTHON = f"{sys.version_info[1]}{'t' * ('t' in getattr(sys, 'abiflags', ''))}"
+"""This Python's minor version, such as `12` or `14t`."""
 _CLASS = "\0class"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from importlib.machinery import ExtensionFileLoader
 
 from . import connection, messages
@@ -39,7 +38,7 @@ def enter(test: str) -> None:
 def _tell(test: str | None) -> None:
     if connection.is_traced():
         request = messages.AuditReferences(
-            python=f"{sys.version_info[1]}{'t' if 't' in getattr(sys, 'abiflags', '') else ''}",
+            python=messages.PYTHON,
             type_of_types=id(type),
             singletons=[id(each) for each in (None, True, False, NotImplemented)],
             extensions=_extensions,

@@ -1,55 +1,16 @@
 """Turn what AddressSanitizer or valgrind says of a bad access into a culprit, in one wording."""
 
 import re
-from typing import NamedTuple
 
 from crashsite.diagnose import own_frame
 from crashsite.model import Bug, Culprit, CulpritStacks, Evidence, NativeFrame, ThreadStack
+from crashsite.model.misuse import BlockPosition, culprit_of
 
 VALGRIND_ERROR = r"Invalid (read|write|free)(?: of size \d|\(\))"
 _VALGRIND_BLOCK = (
     r"is ([\d,]{1,24}) bytes (after|before|inside) a block of size ([\d,]{1,24}) (alloc|free)'d"
 )
 _LOADER = re.compile(r"ld-|dl-\w+\.c$")
-
-
-class BlockPosition(NamedTuple):
-    """Where an address lies: `distance` bytes after, before or inside a block of `size` bytes."""
-
-    distance: int
-    side: str
-    size: int
-
-
-def culprit_of(
-    bug: Bug,
-    action: str,
-    position: BlockPosition | None,
-    stacks: CulpritStacks,
-    block: str = "block",
-) -> Culprit:
-    """`action` is `read`, `write` or `free`. `block` is the word for what was misused."""
-    block = f"freed {block}" if bug == "use-after-free" else block
-    culprit = Culprit(bug=bug, stacks=stacks)
-    if position:
-        distance, side, size = position
-        culprit.block_size = size
-        culprit.offset = {"after": size + distance, "before": -distance}.get(side, distance)
-        block += f" of {_bytes(size)}"
-    if action == "free":
-        culprit.detail = f"a second free of a {block}"
-    elif position and position.side == "inside" and bug == "overflow":
-        culprit.detail = f"a {action} across the end of a {block}"
-    elif position:
-        culprit.detail = f"a {action} {_bytes(position.distance)} {position.side} a {block}"
-    else:
-        side = {"overflow": "after", "underflow": "before"}.get(bug, "of")
-        culprit.detail = f"a {action} {side} a {block}"
-    return culprit
-
-
-def _bytes(count: int) -> str:
-    return f"{count:,} byte{'s' * (count != 1)}"
 
 
 def valgrind_error(what: str, where: str, stacks: list[list[NativeFrame]]) -> Culprit | None:

@@ -102,6 +102,7 @@ class Culprit(Struct, kw_only=True):
     block_size: int | None = None
     offset: int | None = None
     """Of the bad access, from the start of the block."""
+    only_read: bool = False
 
 
 class Evidence(Struct, kw_only=True):

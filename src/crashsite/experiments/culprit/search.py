@@ -3,15 +3,20 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from crashsite.agent.messages import ALL_MODULES
 from crashsite.capture import can_guard
+from crashsite.diagnose import is_symptom, own_frame
+from crashsite.diagnose.symptoms import is_wild
+from crashsite.experiments.culprit.references import find_reference_bug
 from crashsite.experiments.trials.outcome import Outcome
 from crashsite.experiments.trials.runner import Trial, TrialRunner
 from crashsite.experiments.trials.target import Target
 from crashsite.model import Crash
 
 
-class Finding(NamedTuple):
+class Observation(NamedTuple):
     """A crash that has a culprit, and the run that showed it."""
 
     crash: Crash
@@ -27,27 +32,45 @@ def is_named(crash: Crash | None) -> bool:
     return bool(crash and crash.culprit and crash.culprit.stacks.access)
 
 
+def _can_cause(found: Crash, crash: Crash) -> bool:
+    """A program may have two bugs. A stray read damages nothing, so it harms only its own code."""
+    culprit = found.culprit
+    stray_read = culprit and culprit.only_read and culprit.bug in ("overflow", "underflow")
+    if not stray_read and (is_symptom(crash) or is_wild(crash)):
+        return True
+    return bool(culprit) and _modules(found) & _modules(crash) != set()
+
+
+def _modules(crash: Crash) -> set[str | None]:
+    """The libraries that had a part in it, other than Python's and the system's."""
+    stacks = astuple(crash.culprit.stacks) if crash.culprit else [crash]
+    frames = (frame for stack in stacks if stack for frame in stack.native_stack)
+    return {frame.module for frame in frames if own_frame([frame])}
+
+
 class CulpritSearch:
     def __init__(self, runner: TrialRunner, target: Target, *, traced: bool) -> None:
         """`traced` is false where the runs cannot have a debugger of ours, as under QEMU."""
         self._runner, self._target, self.can_guard = runner, target, traced and can_guard()
 
-    def _observe(self, trial: Trial, how: str) -> Finding | None:
+    def _observe(self, trial: Trial, how: str) -> Observation | None:
         """Make one run. Its first crash counts if it has a culprit that fits what is looked for."""
         self._runner.progress(f"looking for the culprit {how}")
         (outcome,) = self._runner.run(trial.changed(stop_at=[""]), 1)
         found = (crash for crash in outcome.findings.crashes if crash.culprit)
-        return next((Finding(x, outcome) for x in found if self._fits(x, outcome)), None)
+        return next((Observation(x, outcome) for x in found if self._fits(x, outcome)), None)
 
     def _fits(self, crash: Crash, outcome: Outcome) -> bool:
-        # The bad access may come in an earlier test than the crash, but never in a later one.
+        plain = [known for known in self._target.examples if not known.culprit]
+        if plain and not any(_can_cause(crash, known) for known in plain):
+            return False
         same_test = any(crash.test == known.test for known in self._target.examples)
         return same_test or self._target.matches(crash, outcome)
 
-    def on_guard_pages(self, trial: Trial) -> Finding | None:
+    def on_guard_pages(self, trial: Trial) -> Observation | None:
         return self._observe(guarded(trial), "on guard pages") if self.can_guard else None
 
-    def candidates(self, trial: Trial, first: Finding | None) -> Iterator[Crash | None]:
+    def candidates(self, trial: Trial, first: Observation | None) -> Iterator[Crash | None]:
         """What each technique finds. `first` is from an earlier run on guard pages."""
         found = first or self.on_guard_pages(trial)
         yield found and found.crash
@@ -68,5 +91,8 @@ class CulpritSearch:
         )
         yield found and found.crash
         if self.can_guard:
+            if is_symptom(self._target.examples[0]):
+                self._runner.progress("looking for the culprit among reference counts")
+                yield find_reference_bug(self._runner, trial, self._target)
             found = self._observe(guarded(trial).changed(placement="start"), "before each block")
             yield found and found.crash

@@ -13,7 +13,7 @@ from crashsite.config import load_knowledge
 from crashsite.diagnose import advice_for, diagnose_again, is_memory_fault, is_symptom
 from crashsite.diagnose.same_bug import MEMORY_KINDS, same
 from crashsite.errors import UserError
-from crashsite.experiments.culprit.search import CulpritSearch, Finding, guarded, is_named
+from crashsite.experiments.culprit.search import CulpritSearch, Observation, guarded, is_named
 from crashsite.experiments.repro.amplifiers import amplify, under_valgrind
 from crashsite.experiments.repro.reproducer import plain, shell_line
 from crashsite.experiments.trials.leftovers import Leftovers, shown_path
@@ -91,7 +91,7 @@ class ReproSearch:
         self._crashed_at_once = self._asked_valgrind = False
         self._measured: list[tuple[list[Crash], Verdict]] = []
         self._rate_notes: list[str] = []
-        self._finding: Finding | None = None
+        self._finding: Observation | None = None
         """What a run of the whole command on guard pages has shown."""
         self.groups: set[str] = set()
         """Those of the crashes that the culprit explains."""
@@ -169,13 +169,14 @@ class ReproSearch:
         if self._finding:
             examples.append(self._finding.crash)
 
-    def _go_on_guarded(self, finding: Finding) -> None:
+    def _go_on_guarded(self, finding: Observation) -> None:
         """Shrink and confirm under the guard, since the crash is too rare without it."""
         crash = finding.crash
         self.first = (
             finding.outcome,
             Verdict("crash", crash.signature, crash=crash, test=crash.test),
         )
+        self._target.by_culprit = True
         self._target.judge(finding.outcome)
         self._trial = guarded(self._trial).changed(stop_at=self._target.stop_at)
         self._usual, self._crashed_at_once = Tally(1, 1), True

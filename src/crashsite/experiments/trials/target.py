@@ -43,6 +43,8 @@ class Target(Struct):
     """Where it has been seen. A run that reaches none of them counts for nothing."""
     phase: str | None = None
     rebuilt: bool = False
+    by_culprit: bool = False
+    """Whether the runs are guarded, so that a crash without a culprit is another one."""
     needs: list[str] = []
     """The tests and imports that `repro` found must come first."""
     needs_known: bool = False
@@ -67,6 +69,8 @@ class Target(Struct):
             self.needs_known, self.failed_before = True, repro.failing
 
     def matches(self, crash: Crash, outcome: Outcome) -> bool:
+        if self.by_culprit and not crash.culprit:
+            return False
         if self.mode in ("crash", "failure") or not (self.ids or self.examples):
             return True
         nodes = [

@@ -6,9 +6,7 @@ from itertools import islice
 from crashsite.logs.lines import LogLine, Window
 from crashsite.logs.misuse import (
     VALGRIND_ERROR,
-    BlockPosition,
     cause_among,
-    culprit_of,
     valgrind_error,
 )
 from crashsite.logs.native_stacks import MOST_FRAMES, below_handlers, frame, number, read_stack
@@ -16,6 +14,7 @@ from crashsite.logs.quoted import is_quoted
 from crashsite.logs.report import DeathReport, Reporter
 from crashsite.logs.signals import from_signal
 from crashsite.model import Bug, Culprit, CulpritStacks, Evidence, NativeFrame, ThreadStack
+from crashsite.model.misuse import BlockPosition, culprit_of
 
 _SANITIZER = r"(?:==(\d{1,9})== ?)?(ERROR|WARNING): (?!Leak)(\w+Sanitizer):? \w.*"
 _MODULE = r" *\(([^()]+?)(?::(?:arm|x86)\w+)?\+(0x[0-9a-f]+)\)$"

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from crashsite.capture.linux.live import SavedStack
 from crashsite.model import Bug
+from crashsite.model.misuse import BlockPosition
 
 PAGE = 4096
 ARENA, ARENA_END = 0x2000_0000_0000, 0x4000_0000_0000
@@ -56,23 +57,15 @@ class Misuse(NamedTuple):
     block: Block | None
     address: int
 
-    def describe(self, access: str) -> str:
-        """`access` is such as "a write"."""
+    def position(self) -> BlockPosition | None:
         if self.block is None:
-            return f"{access} in a block that was freed long before"
+            return None
         offset, size = self.address - self.block.address, self.block.size
-        block = f"a {'freed ' if self.block.freed else ''}block of {_bytes(size)}"
-        if self.bug == "double-free":
-            return f"a second free of a block of {_bytes(size)}"
         if offset < 0:
-            return f"{access} {_bytes(-offset)} before {block}"
+            return BlockPosition(-offset, "before", size)
         if offset >= size:
-            return f"{access} {_bytes(offset - size)} after {block}"
-        return f"{access} {_bytes(offset)} inside {block}"
-
-
-def _bytes(count: int) -> str:
-    return f"{count:,} byte{'s' * (count != 1)}"
+            return BlockPosition(offset - size, "after", size)
+        return BlockPosition(offset, "inside", size)
 
 
 class Heap:

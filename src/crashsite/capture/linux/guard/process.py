@@ -21,6 +21,7 @@ from crashsite.capture.linux.guard.heap import ARENA, ARENA_END, PAGE, WINDOW, B
 from crashsite.capture.linux.live import LiveProcess, SavedStack
 from crashsite.capture.linux.watchpoints import Watchpoints
 from crashsite.model import Culprit, CulpritStacks
+from crashsite.model.misuse import culprit_of
 from crashsite.stacks.dynamic import DynamicSection
 from crashsite.stacks.glibc import LIBC
 from crashsite.stacks.snapshot import Module, Registers
@@ -332,7 +333,7 @@ class GuardedProcess:
             if not self.live.memory.read(block.start, 1):
                 self._report(
                     Misuse("double-free", block, block.address),
-                    "",
+                    "free",
                     self.live.save_stack(registers, whole=True),
                 )
                 self._return(tid, registers, 0)
@@ -391,7 +392,7 @@ class GuardedProcess:
             # A masked store can hit a watchpoint without writing there.
             if block.address in self.heap.live and (misuse := self._damage(block)):
                 stack = self.live.save_stack(registers, whole=True)
-                self._report(misuse, "a write", stack, after_instruction=True)
+                self._report(misuse, "write", stack, after_instruction=True)
                 return signal.SIGSEGV
         return 0
 
@@ -411,7 +412,7 @@ class GuardedProcess:
     def _check(self, tid: int, registers: Registers, block: Block) -> int | None:
         """End the process if a block that it is about to free has been written around."""
         if misuse := self._damage(block):
-            self._report(misuse, "an earlier write", None)
+            self._report(misuse, "earlier write", None)
             self._return(tid, registers, 0)
             return signal.SIGABRT
         return None
@@ -420,7 +421,7 @@ class GuardedProcess:
         """Whether one of the last blocks has been written around."""
         for block in islice(reversed(self.heap.live.values()), _RECENT):
             if misuse := self._damage(block):
-                self._report(misuse, "an earlier write", None)
+                self._report(misuse, "earlier write", None)
                 return True
         return False
 
@@ -428,12 +429,12 @@ class GuardedProcess:
         instruction = instruction_at(self.live.memory.read(registers["pc"], 16), "x86_64")
         name, _, operands = (instruction.text if instruction else "").partition(" ")
         if name == "rep":
-            return "a write" if registers["rdi"] == address else "an access"
+            return "write" if registers["rdi"] == address else "access"
         is_target = "[" in operands.partition(",")[0]
         return (
-            "a write"
+            "write"
             if is_target and not name.startswith(("cmp", "test", "call", "jmp", "push"))
-            else "a read"
+            else "read"
         )
 
     def _report(
@@ -449,17 +450,12 @@ class GuardedProcess:
         live, block = self.live, misuse.block
         live.refresh()
         self.bad_address = misuse.address
-        self.culprit = Culprit(
-            bug=misuse.bug,
-            detail=misuse.describe(access),
-            block_size=block and block.size,
-            offset=block and misuse.address - block.address,
-            stacks=CulpritStacks(
-                stack and live.stacks(stack, after_instruction=after_instruction),
-                live.stacks(block.freed) if block and block.freed else None,
-                live.stacks(block.allocated) if block else None,
-            ),
+        stacks = CulpritStacks(
+            stack and live.stacks(stack, after_instruction=after_instruction),
+            live.stacks(block.freed) if block and block.freed else None,
+            live.stacks(block.allocated) if block else None,
         )
+        self.culprit = culprit_of(misuse.bug, access, misuse.position(), stacks)
 
     # Acting in a thread
 
