@@ -103,7 +103,7 @@ class ReproSearch:
     def measure(self, runner: TrialRunner, runs: int | None, *, may_guard: bool) -> None:
         usual, result = self._usual, self.result
         with suppress(OutOfBudget):
-            self._count(runner, min(runs or _CERTAIN, _CERTAIN), lambda: False)
+            self._count(runner, runs or _CERTAIN, lambda: False)
             if may_guard and usual.crashed < usual.runs:
                 self._try_guard(runner)
             # Once the guard has shown the bug, its rate need only be known roughly.
