@@ -73,3 +73,12 @@ def test_a_null_pointer_gets_no_culprit_from_a_bug_elsewhere(project):
 def test_a_stray_read_is_not_blamed_for_another_crash_in_its_test(project):
     add_heap_tests(project, {"a": "read_at(32); ctypes.string_at(0)"})
     assert repro(project)["crash"]["culprit"] is None
+
+
+def test_a_run_that_loops_for_ever_does_not_stop_the_search(project):
+    count = "runs = open('runs', 'a'); runs.write('x'); runs.flush()"
+    add_heap_tests(
+        project, {"a": f"{count}\n    while runs.tell() == 2: pass\n    smash(0); churn(0)"}
+    )
+    found = repro(project)
+    assert named(found)[1] == "poke" and "failed otherwise: " in " ".join(found["notes"])

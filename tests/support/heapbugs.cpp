@@ -5,6 +5,7 @@
 #include <malloc.h>
 #include <signal.h>
 #include <sys/wait.h>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -38,6 +39,15 @@ FUNCTION(smash) {
     Py_RETURN_NONE;
     (void)next;
 }
+FUNCTION(copied) {
+    for (size_t length : {0, 5, 100000}) {
+        std::string text(length, 'x');
+        char *whole = strdup(text.c_str()), *part = strndup(text.c_str(), 3);
+        CHECK(text == whole && text.substr(0, 3) == part);
+        free(whole), free(part);
+    }
+    Py_RETURN_NONE;
+}
 FUNCTION(churn) { drop(kept); Py_RETURN_NONE; }
 FUNCTION(overflow_kind) {
     void *block = 0;
@@ -46,6 +56,8 @@ FUNCTION(overflow_kind) {
     case 1: block = realloc(malloc(8), 64); break;
     case 2: posix_memalign(&block, 64, 64); break;
     case 3: block = aligned_alloc(32, 64); break;
+    case 8: block = strdup(std::string(63, 'x').c_str()); break;
+    case 9: block = strndup(std::string(99, 'x').c_str(), 63); break;
     case 4: block = new char[64]; break;
     case 5: block = PyMem_Malloc(64); break;
     case 6: block = PyMem_RawMalloc(64); break;
@@ -143,7 +155,7 @@ FUNCTION(python_block) { return PyLong_FromVoidPtr(PyMem_Malloc(40)); }
 #define METHOD(name) {#name, name, METH_O}
 static PyMethodDef methods[] = {
     METHOD(write_at), METHOD(read_at), METHOD(write_old), METHOD(release), METHOD(use_released),
-    METHOD(free_again), METHOD(keep), METHOD(smash), METHOD(churn), METHOD(overflow_kind),
+    METHOD(free_again), METHOD(keep), METHOD(smash), METHOD(churn), METHOD(copied), METHOD(overflow_kind),
     METHOD(overflow_buffer), METHOD(aligned), METHOD(grown), METHOD(many), METHOD(threads),
     METHOD(forked), METHOD(handed_to_python), METHOD(python_block), {},
 };

@@ -20,7 +20,7 @@ def start() -> None:
         file = spec.origin or ""
         names = _names_for([spec.name], file)
         # A module's init function may allocate too. That of a large package would take minutes.
-        if names and (names != [messages.ALL_MODULES] or not _is_installed(file)):
+        if names and (spec.name in names or not _is_installed(file)):
             with suppress(Exception):
                 compat.load_library(file)
                 _loaded(names, file)

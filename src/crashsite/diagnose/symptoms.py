@@ -56,6 +56,9 @@ def earlier_damage(evidence: Evidence, kind: Kind, knowledge: Knowledge) -> str 
     stack = [frame for frame in evidence.native_stack if not frame.inlined]
     if not stack:
         return _COLLECTED if evidence.collecting else None
+    if len(stack) > 1 and not (stack[0].module or stack[0].generated) and is_wild(evidence):
+        # CPython has called through a type's slot, which did not point to code.
+        return _OBJECT if is_cpython(stack[1], knowledge) else None
     if is_cpython(stack[0], knowledge):
         return _damage_in_cpython(evidence, stack, knowledge)
     # An extension's own null pointer is its bug, also where it takes an object apart.

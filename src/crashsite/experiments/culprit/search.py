@@ -91,7 +91,7 @@ class CulpritSearch:
         )
         yield found and found.crash
         if self.can_guard:
-            if is_symptom(self._target.examples[0]):
+            if is_symptom(crash := self._target.examples[0]) or is_wild(crash):
                 self._runner.progress("looking for the culprit among reference counts")
                 yield find_reference_bug(self._runner, trial, self._target)
             found = self._observe(guarded(trial).changed(placement="start"), "before each block")

@@ -29,6 +29,8 @@ from crashsite.store import remember_run
 _MOST_RUNS, _ENOUGH_CRASHES, _CERTAIN, _ROUGH = 60, 8, 3, 6
 _VOID_RUNS = 3
 _RARE = 0.25
+_PATIENCE, _LEAST_PATIENCE = 10, 20
+"""A test may take so many times as long as the longest run, and at least so many seconds."""
 _FURTHER_RUNS = 500
 _NOT_FOUND = "Memory was damaged before the crash, but no technique showed which code did it."
 
@@ -91,6 +93,7 @@ class ReproSearch:
         self._crashed_at_once = self._asked_valgrind = False
         self._measured: list[tuple[list[Crash], Verdict]] = []
         self._rate_notes: list[str] = []
+        self._longest = 0.0
         self._finding: Observation | None = None
         """What a run of the whole command on guard pages has shown."""
         self.groups: set[str] = set()
@@ -136,7 +139,16 @@ class ReproSearch:
             if verdict.state == "crash":
                 self.first = self.first or (outcome, verdict)
                 self._crashed_at_once |= len(self._measured) == 1
+            self._limit_hangs(runner, outcome)
             runner.progress(f"measuring: {usual.crashed} of {usual.runs} runs crashed")
+
+    def _limit_hangs(self, runner: TrialRunner, outcome: Outcome) -> None:
+        """Damaged memory can also make a program loop for ever, which must not stop the search."""
+        if not any(crash.kind == "timeout" for crash in outcome.findings.crashes):
+            self._longest = max(self._longest, outcome.seconds)
+        examples = self._target.examples
+        if not self._options.timeout and examples and all(map(is_memory_fault, examples)):
+            runner.timeout = round(max(_LEAST_PATIENCE, _PATIENCE * self._longest))
 
     def _conclude_rate(self) -> None:
         """Count the runs of the whole command. One culprit can make it die in many places."""

@@ -25,6 +25,7 @@ from crashsite.redact import Redactor, remember
 
 LOGS = "{crashsite-logs}"
 """In a command, stands for a folder. Its `*.log` files come back in the outcome."""
+_SLOWER = 20
 _CLUSTER_JOBS = 4
 _LONGEST_LOG = 1 << 22
 _running: set[subprocess.Popen[bytes]] = set()
@@ -102,8 +103,9 @@ class TrialRunner:
         self.progress, self._pool = options.progress, pool
         self.leftovers: Leftovers | None = None
         """Set this to follow the files that runs write."""
-        self._options = [f"--timeout={options.timeout}"] if options.timeout else []
-        self._options += [f"--cpu={options.cpu}"] if options.cpu else []
+        self.timeout = self._given = options.timeout
+        """For each test. One that the search has set is longer for runs under an instrument."""
+        self._options = [f"--cpu={options.cpu}"] if options.cpu else []
 
     @classmethod
     @contextmanager
@@ -121,7 +123,9 @@ class TrialRunner:
         count = min(self.width, most or self.width, self.budget - self.runs)
         if count <= 0:
             raise OutOfBudget
-        options = self._options if wanted.options is None else wanted.options
+        is_slow = (wanted.plan.guard or wanted.plan.references) and self.timeout != self._given
+        limit = [f"--timeout={self.timeout * (_SLOWER if is_slow else 1)}"] if self.timeout else []
+        options = [*self._options, *limit] if wanted.options is None else wanted.options
         wanted = wanted.changed(follow_writes=bool(self.leftovers))
 
         def batch() -> list[Outcome]:

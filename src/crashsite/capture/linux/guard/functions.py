@@ -12,6 +12,8 @@ class Function(NamedTuple):
     alignment: int | None = None
     result: int | None = None
     """Where it stores the block, if it returns 0 instead."""
+    copies_text: bool = False
+    """Whether the block gets the first argument's text, of which `sizes` is the longest."""
 
 
 _MALLOC, _CALLOC = Function("allocate", (0,)), Function("allocate", (0, 1))
@@ -34,6 +36,8 @@ FUNCTIONS = {
     "aligned_alloc": Function("allocate", (1,), alignment=0),
     "memalign": Function("allocate", (1,), alignment=0),
     "posix_memalign": Function("allocate", (2,), alignment=1, result=0),
+    **dict.fromkeys(("strdup", "__strdup"), Function("allocate", copies_text=True)),
+    **dict.fromkeys(("strndup", "__strndup"), Function("allocate", (1,), copies_text=True)),
     "malloc_usable_size": Function("measure"),
     **_python("PyMem_"),
     # `PyObject_Free` is called for each object, so it is left to fault on the few that are ours.

@@ -30,6 +30,7 @@ _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _RETURN = ARENA
 """A function that we call returns here. The addresses after it stand for the import slots."""
 _ALIGNMENT = 16
+_LONGEST_TEXT = 1 << 16
 _LARGEST = 1 << 30
 _SPARE_MAPPINGS = 0.25
 """The share of `vm.max_map_count` that is left to the program."""
@@ -237,6 +238,13 @@ class GuardedProcess:
             if old and (old.freed or function.action == "free"):
                 return self._free(tid, registers, old)
         size = math.prod(registers[_ARGUMENTS[index]] for index in function.sizes)
+        if function.copies_text:
+            longest = min(size, _LONGEST_TEXT) if function.sizes else _LONGEST_TEXT
+            size = len(self.live.memory.string(pointer, longest)) + 1
+            ends = function.sizes and size > registers["rsi"]
+            # The C library is left to copy a very long text, and to fault on a bad pointer.
+            if not ends and self.live.memory.read(pointer + size - 1, 1) != b"\0":
+                size = _LARGEST + 1
         if old and size == 0 and not redirect.is_python:
             return self._free(tid, registers, old)
         is_new = function.action == "allocate" or (function.action == "reallocate" and not pointer)
@@ -270,6 +278,8 @@ class GuardedProcess:
         for address, pattern in block.patterns():
             memory.write(address, pattern)
         unmap = [(block.end, heap.next)]
+        if function.copies_text:
+            memory.write(block.address, memory.read(registers["rdi"], size - 1) + b"\0")
         if old:
             self._copy(old, block.address, size)
             heap.release(old, stack)

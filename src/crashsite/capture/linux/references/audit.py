@@ -215,8 +215,10 @@ class _ProcessAudit:
             account.only_kept &= not dropped
             if len(calls := account.calls.setdefault(key, [])) < _EXAMINED:
                 calls.append(self._id(call))
-            if (total := account.net_losses[key]) > 1:
-                steady = address in state.singletons and total >= _STEADY_LOSS
+            total, is_singleton = account.net_losses[key], address in state.singletons
+            # Each object that goes unpinned may end the process before there is a proof.
+            if total > 1 or not is_singleton:
+                steady = is_singleton and total >= _STEADY_LOSS
                 state.budget.extend(call.function, without_limit=steady)
 
     def _revived(self, balance: CallBalance, result: int) -> list[int]:

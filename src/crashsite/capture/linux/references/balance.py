@@ -93,7 +93,7 @@ class CallBalance:
             below: list[int] = []
             for address in level:
                 if len(self.before) < most and (contents := self._add(address)):
-                    words = contents.items or tuple(_words(contents.blocks))
+                    words = tuple(filter(None, contents.items or _words(contents.blocks)))
                     below += words[:_MOST_FOLLOWED] + words[-1:]
                     if not contents.items:
                         below += self._reader.attributes(address, self.before[address].type)

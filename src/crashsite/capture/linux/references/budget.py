@@ -46,7 +46,7 @@ class CallBudget:
         self._internal[function.address] += 1
 
     def extend(self, function: NativeFunction, *, without_limit: bool) -> None:
-        """The function has lost the same object again."""
+        """The function has had a loss."""
         self._last_loss[function.address] = self._calls[function.address]
         if without_limit:
             self._unlimited.add(function.address)
