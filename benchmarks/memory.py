@@ -53,9 +53,8 @@ NAMED, NOT_FOUND, WRONG = "named", "not found", "WRONG"
 LXML = "6.0.2"
 SUITE_PACKAGES = ["numpy==2.3.4", "scipy==1.16.3", "pandas==2.3.3", f"lxml=={LXML}", "hypothesis"]
 SUITES = {
-    "numpy": "--pyargs numpy.fft numpy.polynomial numpy._core.tests.test_indexing",
-    "scipy": "--pyargs scipy.ndimage.tests.test_morphology scipy.ndimage.tests.test_measurements "
-    "scipy.cluster.tests.test_hierarchy scipy.spatial.tests.test_qhull -m 'not slow'",
+    "numpy": "--pyargs numpy._core.tests.test_indexing numpy.lib.tests.test_arraysetops",
+    "scipy": "--pyargs scipy.ndimage.tests.test_measurements scipy.cluster.tests.test_hierarchy",
     "pandas": "--pyargs pandas.tests.libs pandas.tests.tslibs.test_parsing "
     "pandas.tests.io.json.test_ujson pandas.tests.groupby.test_libgroupby",
     "lxml": "--pyargs lxml.tests.test_etree lxml.tests.test_xpathevaluator lxml.tests.test_xslt "

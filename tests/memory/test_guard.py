@@ -60,7 +60,9 @@ def test_each_misuse_is_the_crash_of_the_test_that_made_it(tmp_path, python):
 @EACH_PYTHON
 def test_correct_code_keeps_working(tmp_path, python):
     python_free = "ctypes.pythonapi.PyMem_Free(ctypes.c_void_p(python_block(0)))"
-    tests = {name: f"{name}(0)" for name in ("aligned", "copied", "grown", "threads", "forked")}
+    tests = {
+        name: f"{name}(0)" for name in ("aligned", "copied", "masked", "grown", "threads", "forked")
+    }
     tests |= {
         "freed_by_libc": "for _ in range(300): free(keep(0))",
         "freed_by_python": f"for _ in range(300): {python_free}",

@@ -48,6 +48,20 @@ FUNCTION(copied) {
     }
     Py_RETURN_NONE;
 }
+FUNCTION(masked) {
+    sigset_t all, before, now;
+    struct sigaction first, last;
+    sigfillset(&all);
+    sigaction(SIGSEGV, 0, &first);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    drop(make(9));
+    pthread_sigmask(SIG_SETMASK, &before, &now);
+    CHECK(sigismember(&now, SIGSEGV) && sigismember(&now, SIGUSR1));
+    pthread_sigmask(SIG_BLOCK, 0, &now);
+    sigaction(SIGSEGV, 0, &last);
+    CHECK(!sigismember(&now, SIGSEGV) && first.sa_handler == last.sa_handler);
+    Py_RETURN_NONE;
+}
 FUNCTION(churn) { drop(kept); Py_RETURN_NONE; }
 FUNCTION(overflow_kind) {
     void *block = 0;
@@ -155,7 +169,8 @@ FUNCTION(python_block) { return PyLong_FromVoidPtr(PyMem_Malloc(40)); }
 #define METHOD(name) {#name, name, METH_O}
 static PyMethodDef methods[] = {
     METHOD(write_at), METHOD(read_at), METHOD(write_old), METHOD(release), METHOD(use_released),
-    METHOD(free_again), METHOD(keep), METHOD(smash), METHOD(churn), METHOD(copied), METHOD(overflow_kind),
+    METHOD(free_again), METHOD(keep), METHOD(smash), METHOD(churn), METHOD(copied),
+    METHOD(masked), METHOD(overflow_kind),
     METHOD(overflow_buffer), METHOD(aligned), METHOD(grown), METHOD(many), METHOD(threads),
     METHOD(forked), METHOD(handed_to_python), METHOD(python_block), {},
 };

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class Function(NamedTuple):
     """The fields that are numbers are the positions of arguments."""
 
-    action: Literal["allocate", "reallocate", "free", "measure"]
+    action: Literal["allocate", "reallocate", "free", "measure", "mask"]
     sizes: tuple[int, ...] = ()
     """Their product is the size."""
     alignment: int | None = None
@@ -38,6 +38,7 @@ FUNCTIONS = {
     "posix_memalign": Function("allocate", (2,), alignment=1, result=0),
     **dict.fromkeys(("strdup", "__strdup"), Function("allocate", copies_text=True)),
     **dict.fromkeys(("strndup", "__strndup"), Function("allocate", (1,), copies_text=True)),
+    **dict.fromkeys(("pthread_sigmask", "sigprocmask"), Function("mask")),
     "malloc_usable_size": Function("measure"),
     **_python("PyMem_"),
     # `PyObject_Free` is called for each object, so it is left to fault on the few that are ours.

@@ -54,6 +54,7 @@ class Guard(Instrument):
             process.close()
         for process in self._processes.values():
             process.watches.pop(tid, None)
+            process.masking.discard(tid)
 
     def depends_on_tracer(self, pid: int) -> bool:
         return pid in self._processes

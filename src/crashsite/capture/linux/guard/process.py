@@ -31,6 +31,7 @@ _RETURN = ARENA
 """A function that we call returns here. The addresses after it stand for the import slots."""
 _ALIGNMENT = 16
 _LONGEST_TEXT = 1 << 16
+_SET_SIZE, _SEGV_BIT = 128, 1 << (signal.SIGSEGV - 1)
 _LARGEST = 1 << 30
 _SPARE_MAPPINGS = 0.25
 """The share of `vm.max_map_count` that is left to the program."""
@@ -101,6 +102,8 @@ class GuardedProcess:
         self.culprit: Culprit | None = None
         self.bad_address: int | None = None
         self.watches: dict[int, _ThreadWatches] = {}
+        self.masking: set[int] = set()
+        """The threads that believe that they have blocked SIGSEGV."""
         self._redirects: list[_Redirect] = []
         self._seen: dict[Module, bool] = {}
         """Whether each module that we have looked at is guarded."""
@@ -230,6 +233,8 @@ class GuardedProcess:
 
     def _serve(self, tid: int, registers: Registers, redirect: _Redirect) -> int:
         function, pointer = redirect.function, registers["rdi"]
+        if function.action == "mask":
+            return self._set_mask(tid, registers, redirect)
         old = None
         if function.action != "allocate" and ARENA <= pointer < ARENA_END:
             old = self.heap.block_at(pointer)
@@ -256,6 +261,25 @@ class GuardedProcess:
                 return self._move_out(tid, registers, size, old)
         ptrace.set_registers(tid, registers | {"pc": redirect.original})
         return 0
+
+    def _set_mask(self, tid: int, registers: Registers, redirect: _Redirect) -> int:
+        """Only pretend to block SIGSEGV: if a trap finds it blocked, Linux removes its handler."""
+        memory, how, wanted, old = self.live.memory, *(registers[x] for x in _ARGUMENTS[:3])
+        how, signals, copy = how & 0xFFFF_FFFF, memory.integer(wanted), registers["sp"] - _SET_SIZE
+        memory.write(copy, struct.pack("<Q", signals & ~_SEGV_BIT).ljust(_SET_SIZE, b"\0"))
+
+        def masked(result: int) -> int:
+            if not result & 0xFFFF_FFFF:
+                if old and tid in self.masking:
+                    memory.write(old, struct.pack("<Q", memory.integer(old) | _SEGV_BIT))
+                if wanted and signals & _SEGV_BIT and how != signal.SIG_UNBLOCK:
+                    self.masking.add(tid)
+                elif wanted and (signals & _SEGV_BIT or how == signal.SIG_SETMASK):
+                    self.masking.discard(tid)
+            return self._return(tid, registers, result)
+
+        arguments = how, wanted and copy, old
+        return self._call(tid, registers | {"sp": copy}, redirect.original, arguments, masked)
 
     def _allocate(
         self, tid: int, registers: Registers, redirect: _Redirect, size: int, old: Block | None
