@@ -53,12 +53,12 @@ NAMED, NOT_FOUND, WRONG = "named", "not found", "WRONG"
 LXML = "6.0.2"
 SUITE_PACKAGES = ["numpy==2.3.4", "scipy==1.16.3", "pandas==2.3.3", f"lxml=={LXML}", "hypothesis"]
 SUITES = {
-    "numpy": "--pyargs numpy._core.tests.test_indexing numpy.lib.tests.test_arraysetops",
-    "scipy": "--pyargs scipy.ndimage.tests.test_measurements scipy.cluster.tests.test_hierarchy",
-    "pandas": "--pyargs pandas.tests.libs pandas.tests.tslibs.test_parsing "
-    "pandas.tests.io.json.test_ujson pandas.tests.groupby.test_libgroupby",
-    "lxml": "--pyargs lxml.tests.test_etree lxml.tests.test_xpathevaluator lxml.tests.test_xslt "
-    "lxml.tests.test_objectify lxml.tests.test_sax -k 'not test_suite and not _XIncludeTestCase'",
+    "numpy": "--pyargs numpy.fft.tests.test_helper numpy.lib.tests.test_index_tricks "
+    "numpy._core.tests.test_item_selection",
+    "scipy": "--pyargs scipy.ndimage.tests.test_measurements",
+    "pandas": "--pyargs pandas.tests.groupby.test_libgroupby pandas.tests.libs.test_join",
+    "lxml": "--pyargs lxml.tests.test_xpathevaluator lxml.tests.test_xslt lxml.tests.test_sax "
+    "-k 'not test_suite'",
 }
 INVALID = ("InvalidRead", "InvalidWrite", "InvalidFree")
 RUNTIME_OBJECT = re.compile(r"/(vgpreload|libc\.|libstdc\+\+|libpython|python[\d.t]*$)|lib-dynload")

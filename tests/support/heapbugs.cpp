@@ -4,7 +4,9 @@
 #include <emmintrin.h>
 #include <malloc.h>
 #include <signal.h>
+#ifndef _WIN32
 #include <sys/wait.h>
+#endif
 #include <string>
 #include <thread>
 #include <vector>
@@ -39,6 +41,7 @@ FUNCTION(smash) {
     Py_RETURN_NONE;
     (void)next;
 }
+#ifndef _WIN32
 FUNCTION(copied) {
     for (size_t length : {0, 5, 100000}) {
         std::string text(length, 'x');
@@ -62,16 +65,19 @@ FUNCTION(masked) {
     CHECK(!sigismember(&now, SIGSEGV) && first.sa_handler == last.sa_handler);
     Py_RETURN_NONE;
 }
+#endif
 FUNCTION(churn) { drop(kept); Py_RETURN_NONE; }
 FUNCTION(overflow_kind) {
     void *block = 0;
     switch (NUMBER) {
     case 0: block = calloc(8, 8); break;
     case 1: block = realloc(malloc(8), 64); break;
+#ifndef _WIN32
     case 2: posix_memalign(&block, 64, 64); break;
     case 3: block = aligned_alloc(32, 64); break;
     case 8: block = strdup(std::string(63, 'x').c_str()); break;
     case 9: block = strndup(std::string(99, 'x').c_str(), 63); break;
+#endif
     case 4: block = new char[64]; break;
     case 5: block = PyMem_Malloc(64); break;
     case 6: block = PyMem_RawMalloc(64); break;
@@ -88,6 +94,7 @@ FUNCTION(overflow_buffer) {
     Py_RETURN_NONE;
 }
 
+#ifndef _WIN32
 FUNCTION(aligned) {
     for (size_t size = 0; size < 100; size++) {
         char *block = make(size);
@@ -107,6 +114,7 @@ FUNCTION(aligned) {
     CHECK(!make(huge) && !(kept = (char *)calloc(huge, 16)));
     Py_RETURN_NONE;
 }
+#endif
 FUNCTION(grown) {
     char *block = (char *)calloc(3, 1);
     CHECK(!block[2]);
@@ -117,6 +125,7 @@ FUNCTION(grown) {
         poke(block, size - 1);
     }
     drop(block);
+#ifndef _WIN32
     // The C library reallocates this block itself.
     char text[] = "a line that is longer than its buffer\n", *line = make(4);
     size_t room = 4;
@@ -124,7 +133,8 @@ FUNCTION(grown) {
     CHECK(getline(&line, &room, file) > 0 && !strcmp(line, text));
     fclose(file);
     drop(line);
-    drop(strdup(text));
+#endif
+    drop(strdup("text"));
     Py_RETURN_NONE;
 }
 FUNCTION(many) {
@@ -137,15 +147,18 @@ FUNCTION(threads) {
     std::vector<std::thread> all;
     char *blocks[4][200];
     for (auto &row : blocks) all.emplace_back([&row] {
+#ifndef _WIN32
         sigset_t every;
         sigfillset(&every);
         pthread_sigmask(SIG_BLOCK, &every, 0);
+#endif
         for (auto &block : row) poke(block = (char *)malloc(24), 23);
     });
     for (auto &thread : all) thread.join();
     for (auto &row : blocks) for (auto block : row) drop(block);
     Py_RETURN_NONE;
 }
+#ifndef _WIN32
 FUNCTION(forked) {
     char *block = make(24);
     int status, child = fork();
@@ -156,6 +169,7 @@ FUNCTION(forked) {
     drop(block);
     Py_RETURN_NONE;
 }
+#endif
 FUNCTION(handed_to_python) {
     PyListObject *list = (PyListObject *)PyList_New(0);
 #ifndef Py_GIL_DISABLED
@@ -169,10 +183,13 @@ FUNCTION(python_block) { return PyLong_FromVoidPtr(PyMem_Malloc(40)); }
 #define METHOD(name) {#name, name, METH_O}
 static PyMethodDef methods[] = {
     METHOD(write_at), METHOD(read_at), METHOD(write_old), METHOD(release), METHOD(use_released),
-    METHOD(free_again), METHOD(keep), METHOD(smash), METHOD(churn), METHOD(copied),
-    METHOD(masked), METHOD(overflow_kind),
-    METHOD(overflow_buffer), METHOD(aligned), METHOD(grown), METHOD(many), METHOD(threads),
-    METHOD(forked), METHOD(handed_to_python), METHOD(python_block), {},
+    METHOD(free_again), METHOD(keep), METHOD(smash), METHOD(churn), METHOD(overflow_kind),
+    METHOD(overflow_buffer), METHOD(grown), METHOD(many), METHOD(threads),
+    METHOD(handed_to_python), METHOD(python_block),
+#ifndef _WIN32
+    METHOD(copied), METHOD(masked), METHOD(aligned), METHOD(forked),
+#endif
+    {},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "heapbugs", 0, -1, methods};
 PyMODINIT_FUNC PyInit_heapbugs() { return PyModule_Create(&definition); }

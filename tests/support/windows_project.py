@@ -48,6 +48,9 @@ class WindowsProject(Project):
         }
 
     def faults(self):
+        return self.extension(SOURCE)
+
+    def extension(self, source):
         (dll,) = self.home.glob("python3[0-9]*.dll")
         # MinGW links to msvcrt.dll, whose abort Python's faulthandler does not see.
         specs = TOOLS / "built/ucrt.specs"
@@ -61,5 +64,5 @@ class WindowsProject(Project):
         flags += ["-DPy_GIL_DISABLED"] * dll.stem.endswith("t")
         if not NATIVE:  # Debian's libwinpthread asks for msvcrt's name.
             flags.append("-Wl,-u,__intrinsic_setjmpex,--defsym,_setjmp=__intrinsic_setjmpex")
-        command = [COMPILER, *flags, f"-I{self.home / 'include'}", str(SOURCE), str(dll), "-o"]
-        return built("faults.pyd", SOURCE, command)
+        command = [COMPILER, *flags, f"-I{self.home / 'include'}", str(source), str(dll), "-o"]
+        return built(f"{source.stem}.pyd", source, command)

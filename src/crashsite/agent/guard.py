@@ -56,7 +56,7 @@ def _is_installed(file: str) -> bool:
 
 def _names_for(modules: list[str], file: str) -> list[str]:
     """Those of the user's names that cover any of these modules."""
-    is_system = "lib-dynload" in file or (
+    is_system = os.path.basename(os.path.dirname(file)) in ("lib-dynload", "DLLs") or (
         file.startswith(("/lib", "/usr/lib")) and not _is_installed(file)
     )
     return [

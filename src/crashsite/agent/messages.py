@@ -36,7 +36,7 @@ GPU_IN_USE = "a GPU is open"
 """The obstacle to a fork that rules out spare processes too."""
 ALL_MODULES = "*"
 """After `--guard`, it stands for each extension module outside the standard library."""
-PYTHON = f"{sys.version_info[1]}{'t' * ('t' in getattr(sys, 'abiflags', ''))}"
+PYTHON = f"{sys.version_info[1]}{'t' * ('free-threading' in sys.version)}"
 """This Python's minor version, such as `12` or `14t`."""
 _CLASS = "\0class"
 

@@ -6,5 +6,5 @@ The modules `image` and `scan` need NumPy, so they are imported only by name.
 from crashsite.binaries.cpus import Cpu, parse_cpu
 from crashsite.binaries.instructions import disassemble, instruction_at
 from crashsite.binaries.mangling import bare_name, demangle
-from crashsite.binaries.pe import pe_function_at
+from crashsite.binaries.pe import pe_function_at, pe_imports
 from crashsite.binaries.x86_features import requires

@@ -118,6 +118,15 @@ class Pe(BinaryFile):
         return None
 
 
+def pe_imports(path: str) -> list[tuple[int, str]]:
+    """Each import's slot and name. A file that cannot be read has none."""
+    try:
+        with mapped(path) as data:
+            return list(Pe(data).imports())
+    except (OSError, Unsupported, *MALFORMED):
+        return []
+
+
 def pe_function_at(path: str, rva: int) -> tuple[int, str | None] | None:
     """The start of the function that holds `rva`, and its name if a symbol starts exactly there.
 

@@ -39,7 +39,7 @@ class Listener(Protocol):
 
 
 class Instrument:
-    """Code that the tracer runs inside the command's processes, to observe a bug as it happens."""
+    """Code with which the debugger acts in a process, to observe a bug as it happens."""
 
     def on_message(self, pid: int, message: Message) -> object:
         """Answer a message that the agent meant for an instrument. None leaves it to the next."""
@@ -47,7 +47,8 @@ class Instrument:
     def on_signal(self, pid: int, tid: int, number: int) -> int | None:
         """A thread is stopped with a signal. Returns the one to give it, 0 for none.
 
-        None means that this instrument did not cause the signal.
+        None means that this instrument did not cause the signal. On Windows the numbers are the
+        codes of exceptions, and one that is returned ends the process.
         """
 
     def on_fork(self, pid: int, parent: int) -> None:
@@ -80,7 +81,7 @@ class Watcher:
         self._loop = loop
         self._listener = listener
         self.instruments: list[Instrument] = []
-        """Only Linux's tracer runs them."""
+        """Only a debugger runs them."""
 
     def start(
         self, command: Sequence[str], environ: Mapping[str, str], streams: Mapping[int, int]

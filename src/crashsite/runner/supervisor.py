@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from crashsite.agent.connection import fill_standard_streams
-from crashsite.capture import Instrument, Loop, can_guard, open_watcher
+from crashsite.capture import Instrument, Loop, Watcher, can_guard, open_guard, open_watcher
 from crashsite.errors import StartError, UserError
 from crashsite.runner.deaths import CrashPolicy
 from crashsite.runner.options import Options
@@ -90,23 +90,23 @@ class _Supervisor:
             self._trial.guard if self._trial and self._trial.guard else options.guard
         )
         if self._guarded:
-            table.watcher.instruments.append(self._guard())
+            table.watcher.instruments.append(self._guard(table.watcher))
         if self._trial and not qemu:
             table.watcher.instruments += self._trial.instruments()
         self._importer = threading.Thread(target=self._import_diagnosis, daemon=True)
 
-    def _guard(self) -> Instrument:
+    def _guard(self, watcher: Watcher) -> Instrument:
         if not can_guard():
             raise UserError(
-                "--guard needs x86-64 Linux. `crashsite repro` tries what this system has."
+                "--guard needs Linux or Windows on x86-64. "
+                "`crashsite repro` tries what this system has."
             )
         if self._emulation or not self._options.trace:
             raise UserError(
                 "--guard works through the debugger, so leave out --cpu and --no-trace."
             )
-        from crashsite.capture.linux.guard.instrument import Guard
-
-        return Guard(self._guarded, *self._trial.placement) if self._trial else Guard(self._guarded)
+        placement = self._trial.placement if self._trial else ()
+        return open_guard(watcher, self._guarded, *placement)
 
     def _import_diagnosis(self) -> None:
         """These imports would delay the start, or else the first diagnosis."""

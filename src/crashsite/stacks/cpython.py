@@ -103,9 +103,13 @@ class FrameReader:
         self._states: dict[int, int] = {}
 
     @classmethod
+    def for_windows(cls, memory: Memory, version: str, runtime: int) -> "FrameReader | None":
+        return cls(memory, version, runtime) if version in _OFFSETS else None
+
+    @classmethod
     def for_linux(cls, memory: Memory, version: str, runtime: int) -> "FrameReader | None":
         """Linux has the same offsets, but packs the bit fields of a string more tightly."""
-        reader = cls(memory, version, runtime) if version in _OFFSETS else None
+        reader = cls.for_windows(memory, version, runtime)
         if reader and version == "14t":
             reader._layout = reader._layout._replace(kind=(49, 0))
         return reader
@@ -132,8 +136,9 @@ class FrameReader:
     def positions(self, ident: int, most: int) -> list[tuple[int, int]]:
         """The code and instruction of a thread's innermost frames, for `frames_at`. It is quick."""
         offset, state = self._layout.thread_id, self._states.get(ident)
-        if state is None or self._at(state + offset) != ident:
-            state = next((x for x in self._threads() if self._at(x + offset) == ident), None)
+        size = 8 if ident >> 32 else 4  # Windows keeps another number right after it.
+        if state is None or self._at(state + offset, size) != ident:
+            state = next((x for x in self._threads() if self._at(x + offset, size) == ident), None)
             if state is None:
                 return []
             self._states[ident] = state

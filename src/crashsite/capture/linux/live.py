@@ -3,42 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from crashsite.capture.linux import procfs, ptrace
+from crashsite.capture.saved_stack import SavedStack, StackCopy, save_stack
 from crashsite.model import ThreadStack
 from crashsite.stacks.cpython import FrameReader
 from crashsite.stacks.dynamic import DynamicSection
 from crashsite.stacks.libdw import LibdwUnwinder
-from crashsite.stacks.snapshot import Memory, Module, Region, Registers, Snapshot, Thread
+from crashsite.stacks.snapshot import Memory, Module, Registers, Snapshot, Thread
 
-_SAVED_STACK, _SAVED_PYTHON_FRAMES = 2048, 6
-_WHOLE_STACK, _ALL_PYTHON_FRAMES = 1 << 17, 200
-_UNWOUND = ("pc", "sp", "rbp", "rbx", "r12", "r13", "r14", "r15")
 _INTERPRETER = re.compile(r"(?:lib)?python")
-
-
-class SavedStack(NamedTuple):
-    """Enough of a thread to give its innermost frames later. It takes microseconds to save."""
-
-    registers: tuple[int, ...]
-    stack: bytes
-    python_frames: list[tuple[int, int]]
-
-
-class _StackCopy(Memory):
-    """The memory that an unwinder sees for a saved stack."""
-
-    def __init__(self, start: int, data: bytes, process: Memory) -> None:
-        self._start, self._data, self._process = start, data, process
-
-    def read(self, address: int, size: int) -> bytes:
-        return self._data[address - self._start :][:size] if address >= self._start else b""
-
-    def regions(self) -> Sequence[Region]:
-        return self._process.regions()
 
 
 class LiveProcess:
@@ -73,13 +48,9 @@ class LiveProcess:
         return FrameReader.for_linux(self.memory, self.python, runtime) if runtime else None
 
     def save_stack(self, registers: Registers, *, whole: bool = False) -> SavedStack:
-        reader, most = self._frame_reader, _ALL_PYTHON_FRAMES if whole else _SAVED_PYTHON_FRAMES
-        return SavedStack(
-            tuple(map(registers.__getitem__, _UNWOUND)),
-            self.memory.read(registers["sp"], _WHOLE_STACK if whole else _SAVED_STACK),
-            # `pthread_self` is the address of the thread's own storage.
-            reader.positions(registers["fs_base"], most) if reader else [],
-        )
+        # `pthread_self` is the address of the thread's own storage.
+        ident = registers["fs_base"]
+        return save_stack(self.memory, registers, self._frame_reader, ident, whole=whole)
 
     def unwinder(self, memory: Memory | None = None) -> LibdwUnwinder:
         thread = Thread(self.pid, None, None)
@@ -103,10 +74,8 @@ class LiveProcess:
 
     def stacks(self, saved: SavedStack, *, after_instruction: bool = False) -> ThreadStack:
         """Unwind and name a saved stack. A watchpoint stops `after_instruction`."""
-        registers = dict.fromkeys(ptrace.CPU.registers.split(), 0) | dict(
-            zip(_UNWOUND, saved.registers, strict=True)
-        )
-        unwinder = self.unwinder(_StackCopy(registers["sp"], saved.stack, self.memory))
+        registers = dict.fromkeys(ptrace.CPU.registers.split(), 0) | saved.registers
+        unwinder = self.unwinder(StackCopy(saved, self.memory))
         addresses = unwinder.walk(registers)
         if after_instruction and addresses:
             addresses[0] = addresses[0][0], addresses[0][0] - 1

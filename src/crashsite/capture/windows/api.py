@@ -17,6 +17,8 @@ kernel32 = load_library(
         "WriteProcessMemory": (c_int, _P, _P, c_char_p, c_size_t, _P),
         "FlushInstructionCache": (c_int, _P, _P, c_size_t),
         "VirtualAllocEx": (_P, _P, _P, c_size_t, _DWORD, _DWORD),
+        "VirtualFreeEx": (c_int, _P, _P, c_size_t, _DWORD),
+        "VirtualProtectEx": (c_int, _P, _P, c_size_t, _DWORD, _P),
         "GetThreadContext": (c_int, _P, _P),
         "SetThreadContext": (c_int, _P, _P),
         "SuspendThread": (_DWORD, _P),

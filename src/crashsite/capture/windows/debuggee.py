@@ -38,6 +38,8 @@ class Debuggee(Memory):
         """Handles by id, the main thread first."""
         self.modules: dict[int, Module] = {}
         self.faults: defaultdict[int, deque[Fault]] = defaultdict(lambda: deque(maxlen=4))
+        self.exception: Fault | None = None
+        """The one that it was last stopped for."""
         self.started = self.exiting = self.examined = False
         self._breakpoints: dict[int, tuple[bytes, Callable[[int, Registers], object]]] = {}
         emulated = ctypes.c_int()

@@ -49,7 +49,7 @@ class Debugger(Watcher):
         self._dumps = dumps
         self._job = launch.JobObject()
         self._root = 0
-        self._processes: dict[int, Debuggee] = {}
+        self.processes: dict[int, Debuggee] = {}
         self._held: dict[int, list[int]] = {}
         self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._debug, daemon=True)
@@ -92,9 +92,9 @@ class Debugger(Watcher):
 
     def hold(self, pid: int, status: int) -> None:
         """Pause the shell that waits for it. The process itself must give up its ports and GPU."""
-        process = self._processes.get(pid)
+        process = self.processes.get(pid)
         while process and _PYTHON.fullmatch(process.name):
-            process = self._processes.get(process.parent())
+            process = self.processes.get(process.parent())
         if process and _SHELLS.fullmatch(process.name):
             self._held[pid] = list(process.threads.values())
             for thread in self._held[pid]:
@@ -134,7 +134,7 @@ class Debugger(Watcher):
                 kernel32.ContinueDebugEvent(pid, tid, self._answer)
             elif self._closing or not self._root:
                 break
-        for process in self._processes.values():
+        for process in self.processes.values():
             process.remove_breakpoints()
             kernel32.DebugActiveProcessStop(process.pid)
         self._detached = True
@@ -143,12 +143,12 @@ class Debugger(Watcher):
     def _handle(self, kind: int, pid: int, tid: int, data: bytes) -> None:
         words = struct.unpack_from("4Q", data)
         if kind == api.CREATE_PROCESS:
-            process = self._processes[pid] = Debuggee(pid, words[1])
+            process = self.processes[pid] = Debuggee(pid, words[1])
             process.threads[tid] = words[2]
             process.add_module(words[0], words[3])
             self._call_in_loop(partial(self._listener.born, pid, process.parent()))
             return
-        process = self._processes[pid]
+        process = self.processes[pid]
         if kind == api.EXCEPTION:
             self._exception(process, tid, win32.parse_exception(data), first=bool(data[152]))
         elif kind == api.CREATE_THREAD:
@@ -164,12 +164,19 @@ class Debugger(Watcher):
         elif kind == api.UNLOAD_DLL:
             process.remove_module(words[0])
         elif kind == api.EXIT_PROCESS:
-            del self._processes[pid]
+            del self.processes[pid]
+            for instrument in self.instruments:
+                instrument.forget(pid)
             self._call_in_loop(partial(self._listener.ended, pid, words[0] & 0xFFFFFFFF))
 
     def _exception(self, process: Debuggee, tid: int, fault: Fault, *, first: bool) -> None:
-        code = fault.code
-        if code == win32.INVALID_HANDLE or (
+        code, process.exception = fault.code, fault
+        answers = (each.on_signal(process.pid, tid, code) for each in self.instruments if first)
+        if (answer := next((x for x in answers if x is not None), None)) is not None:
+            self._answer = api.CONTINUE
+            if answer:
+                self._end(process, tid, Fault(None, answer, fault.address))
+        elif code == win32.INVALID_HANDLE or (
             code == win32.BREAKPOINT and process.handle_breakpoint(tid, fault.address)
         ):
             self._answer = api.CONTINUE  # Neither would happen without a debugger.
@@ -180,13 +187,17 @@ class Debugger(Watcher):
         elif code == win32.WOW64_BREAKPOINT and first:
             self._answer = api.CONTINUE
         elif not first or wine.gets_no_second_chance(process, code):
-            try:
-                self._examine(process, tid, code, fault._replace(registers=process.registers(tid)))
-            finally:
-                kernel32.TerminateProcess(process.handle, code)
-                self._answer = api.CONTINUE
+            self._end(process, tid, fault)
         elif code >> 28 == 0xC and process.is_64_bit:
             process.faults[tid].append(fault._replace(registers=process.registers(tid)))
+
+    def _end(self, process: Debuggee, tid: int, fault: Fault) -> None:
+        try:
+            last = fault._replace(registers=process.registers(tid))
+            self._examine(process, tid, fault.code, last)
+        finally:
+            kernel32.TerminateProcess(process.handle, fault.code)
+            self._answer = api.CONTINUE
 
     def _prepare(self, process: Debuggee, tid: int) -> None:
         wine.prepare(process)
@@ -206,7 +217,7 @@ class Debugger(Watcher):
         self._examine(process, tid, registers["rcx"] & 0xFFFFFFFF, None)
 
     def _end_hang(self, pid: int) -> None:
-        if process := self._processes.get(pid):
+        if process := self.processes.get(pid):
             for handle in process.threads.values():
                 kernel32.SuspendThread(handle)
             try:
@@ -227,6 +238,8 @@ class Debugger(Watcher):
 
             process.examined = True
             evidence, _ = read_evidence(snapshot)
+            for instrument in self.instruments:
+                instrument.complete(process.pid, evidence)
             if self._dumps:
                 path = os.path.join(self._dumps, f"crash-{process.pid}.dmp")
                 if process.write_minidump(snapshot.thread.id, fault, path):

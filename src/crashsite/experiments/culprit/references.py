@@ -7,7 +7,7 @@ them. The second examines those calls. A function is named only if it alone is n
 import msgspec
 from msgspec.structs import replace
 
-from crashsite.capture import can_guard
+from crashsite.capture import can_audit_references
 from crashsite.diagnose.frames import short_name
 from crashsite.experiments.trials.runner import Trial, TrialRunner
 from crashsite.experiments.trials.target import Target
@@ -25,7 +25,7 @@ _SINGLETONS = {
 
 def find_reference_bug(runner: TrialRunner, trial: Trial, target: Target) -> Crash | None:
     """The target's crash with its culprit, or None if no function was proved to be that."""
-    if not target.examples or not can_guard():
+    if not target.examples or not can_audit_references():
         return None
     crash = target.examples[0]
     singleton = next((v for k, v in _SINGLETONS.items() if k in (crash.message or "")), None)

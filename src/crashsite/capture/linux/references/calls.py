@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from crashsite.capture.linux.live import LiveProcess, SavedStack
+from crashsite.capture.linux.live import LiveProcess
 from crashsite.capture.linux.references.balance import CallBalance
 from crashsite.capture.linux.references.search import NativeFunction, callable_functions
+from crashsite.capture.saved_stack import SavedStack
 from crashsite.stacks.snapshot import Registers
 
 RETURNED = 0xFF1

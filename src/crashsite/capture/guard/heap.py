@@ -3,7 +3,7 @@
 Each block has its own pages, with unmapped ones on both sides, and its address is never used
 again. The bytes of those pages around the block hold a pattern, so that a write to them is found.
 
-Code that we have not redirected may pass a block to the real `free`. That looks up the block's
+Code that we have not redirected may pass a block to glibc's `free`. That looks up the block's
 arena at the start of the surrounding 32 or 64 MB, which we leave unmapped: it faults there before
 it has changed anything, and the tracer finishes the call.
 """
@@ -14,13 +14,14 @@ import struct
 from bisect import bisect
 from typing import Literal, NamedTuple
 
-from crashsite.capture.linux.live import SavedStack
+from crashsite.capture.saved_stack import SavedStack
 from crashsite.model import Bug
 from crashsite.model.misuse import BlockPosition
+from crashsite.stacks.snapshot import Memory
 
 PAGE = 4096
 ARENA, ARENA_END = 0x2000_0000_0000, 0x4000_0000_0000
-"""Linux puts nothing of its own in this range."""
+"""Neither Linux nor Windows puts anything of its own in this range."""
 WINDOW, _USABLE = 64 << 20, 32 << 20
 _GAP = 32 * PAGE
 _REMEMBERED = 20_000
@@ -48,6 +49,17 @@ class Block(NamedTuple):
         after = self.address + self.size
         found = (self.address - before, _BEFORE[len(_BEFORE) - before :])
         return [x for x in (found, (after, _FILL * min(self.end - after, _AFTER))) if x[1]]
+
+    def damage(self, memory: Memory) -> Misuse | None:
+        """A changed byte of the patterns around it: the one that is nearest."""
+        for address, pattern in reversed(self.patterns()):
+            found = memory.read(address, len(pattern))
+            if found != pattern and len(found) == len(pattern):
+                changed = [address + i for i, byte in enumerate(found) if byte != pattern[i]]
+                if address < self.address:
+                    return Misuse("underflow", self, changed[-1])
+                return Misuse("overflow", self, changed[0])
+        return None
 
 
 class Misuse(NamedTuple):

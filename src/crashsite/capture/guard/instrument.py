@@ -1,20 +1,28 @@
 """The guard of a whole run: it follows each process that has loaded a guarded module."""
 
-import signal
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 from crashsite.agent import messages
-from crashsite.capture.linux.guard.heap import Heap, Placement
-from crashsite.capture.linux.guard.process import CannotGuard, GuardedProcess
+from crashsite.capture.guard.heap import Heap, Placement
+from crashsite.capture.guard.process import CannotGuard, GuardedProcess
 from crashsite.capture.watcher import Instrument
 from crashsite.model import Evidence
+from crashsite.stacks.win32 import ACCESS_VIOLATION, HEAP_CORRUPTION
+
+OpenProcess = Callable[[int, str, Heap, Counter[str]], GuardedProcess]
 
 
 class Guard(Instrument):
     def __init__(
-        self, names: list[str], placement: Placement = "end", exact_size: int | None = None
+        self,
+        open_process: OpenProcess,
+        names: list[str],
+        placement: Placement = "end",
+        exact_size: int | None = None,
     ) -> None:
+        self._open = open_process
         self._names, self._placement, self._exact_size = names, placement, exact_size
         self._processes: dict[int, GuardedProcess] = {}
         self._counts = Counter[str]()
@@ -28,9 +36,7 @@ class Guard(Instrument):
         if isinstance(message, messages.ModulesLoaded):
             if process is None:
                 heap = Heap(self._placement, self._exact_size)
-                process = self._processes[pid] = GuardedProcess(
-                    pid, message.python, heap, self._counts
-                )
+                process = self._processes[pid] = self._open(pid, message.python, heap, self._counts)
             try:
                 process.redirect(message)
             except CannotGuard as error:
@@ -40,7 +46,7 @@ class Guard(Instrument):
         return None
 
     def on_signal(self, pid: int, tid: int, number: int) -> int | None:
-        if number in (signal.SIGSEGV, signal.SIGTRAP) and pid in self._processes:
+        if pid in self._processes:
             with suppress(OSError):  # The process has just been killed.
                 return self._processes[pid].on_signal(tid, number)
         return None
@@ -52,20 +58,20 @@ class Guard(Instrument):
     def forget(self, tid: int) -> None:
         if process := self._processes.pop(tid, None):
             process.close()
-        for process in self._processes.values():
-            process.watches.pop(tid, None)
-            process.masking.discard(tid)
+        for process in list(self._processes.values()):
+            process.forget(tid)
 
     def depends_on_tracer(self, pid: int) -> bool:
         return pid in self._processes
 
     def complete(self, pid: int, evidence: Evidence) -> None:
         process = self._processes.get(pid)
-        if process is None or evidence.signal not in ("SIGSEGV", "SIGABRT", "SIGBUS"):
+        is_access = evidence.signal == "SIGSEGV" or evidence.exit_code == ACCESS_VIOLATION
+        is_other = evidence.signal in ("SIGABRT", "SIGBUS") or evidence.exit_code == HEAP_CORRUPTION
+        if process is None or not (is_access or is_other):
             return
         if culprit := process.culprit:
             evidence.culprit, evidence.fault_file = culprit, None
-            is_access = evidence.signal == "SIGSEGV"
             evidence.fault_address = process.bad_address if is_access else None
             evidence.stated_kind = None if is_access else "heap-corruption"
             if culprit.stacks.access:
@@ -87,6 +93,6 @@ class Guard(Instrument):
             notes.append(
                 f"The guard covered {counts['guarded']:,} of {total:,} blocks "
                 f"({counts['guarded'] * 100 // total}%). The others were too large, or came "
-                "while no more memory or mappings (vm.max_map_count) could be had."
+                "while no more memory or mappings (vm.max_map_count on Linux) could be had."
             )
         return notes

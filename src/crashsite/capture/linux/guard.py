@@ -10,18 +10,24 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple
 
 from crashsite.agent.messages import ModulesLoaded
 from crashsite.binaries import instruction_at
+from crashsite.capture.guard.functions import EVERYWHERE, FUNCTIONS, NUMPY, PLAIN, Function
+from crashsite.capture.guard.heap import ARENA, ARENA_END, PAGE, WINDOW, Block, Heap, Misuse
+from crashsite.capture.guard.process import (
+    ALIGNMENT,
+    LARGEST,
+    MOST_BLOCKS,
+    CannotGuard,
+    GuardedProcess,
+)
 from crashsite.capture.linux import procfs, ptrace
-from crashsite.capture.linux.guard.functions import EVERYWHERE, FUNCTIONS, PLAIN, Function
-from crashsite.capture.linux.guard.heap import ARENA, ARENA_END, PAGE, WINDOW, Block, Heap, Misuse
-from crashsite.capture.linux.live import LiveProcess, SavedStack
+from crashsite.capture.linux.live import LiveProcess
 from crashsite.capture.linux.watchpoints import Watchpoints
-from crashsite.model import Culprit, CulpritStacks
-from crashsite.model.misuse import culprit_of
+from crashsite.capture.saved_stack import SavedStack
+from crashsite.model import ThreadStack
 from crashsite.stacks.dynamic import DynamicSection
 from crashsite.stacks.glibc import LIBC
 from crashsite.stacks.snapshot import Module, Registers
@@ -29,24 +35,15 @@ from crashsite.stacks.snapshot import Module, Registers
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _RETURN = ARENA
 """A function that we call returns here. The addresses after it stand for the import slots."""
-_ALIGNMENT = 16
 _LONGEST_TEXT = 1 << 16
 _SET_SIZE, _SEGV_BIT = 128, 1 << (signal.SIGSEGV - 1)
-_LARGEST = 1 << 30
 _SPARE_MAPPINGS = 0.25
 """The share of `vm.max_map_count` that is left to the program."""
-_RECENT = 1000
-"""The blocks whose patterns are checked at the end of a test."""
 _MAP_FLAGS = 0x2 | 0x20 | 0x4000 | 0x100000  # PRIVATE, ANONYMOUS, NORESERVE, FIXED_NOREPLACE
 _RUNTIME = re.compile(rf"{LIBC.pattern}|libstdc\+\+|libc\+\+|(?:lib)?python")
-_NUMPY = re.compile(r"_multiarray_umath\.")
 _NEVER = re.compile(r"ld-|\[vdso|libc\.so|libgomp|libi?omp")
 """The system's own code, and OpenMP, whose threads are shared by all modules."""
 _END_SLOTS, _START_SLOT = (0, 1, 2), 3
-
-
-class CannotGuard(Exception):
-    """The process has no allocator that the guard knows."""
 
 
 class _Redirect(NamedTuple):
@@ -95,14 +92,11 @@ class _ThreadWatches:
             self.blocks[slot] = block
 
 
-class GuardedProcess:
+class GuardedLinuxProcess(GuardedProcess):
     def __init__(self, pid: int, python: str, heap: Heap, counts: Counter[str]) -> None:
-        """`counts` gets the number of blocks that are `guarded` and `unguarded`."""
-        self.pid, self.python, self.heap, self._counts = pid, python, heap, counts
-        self.culprit: Culprit | None = None
-        self.bad_address: int | None = None
-        self.watches: dict[int, _ThreadWatches] = {}
-        self.masking: set[int] = set()
+        super().__init__(pid, python, heap, counts)
+        self._watches: dict[int, _ThreadWatches] = {}
+        self._masking: set[int] = set()
         """The threads that believe that they have blocked SIGSEGV."""
         self._redirects: list[_Redirect] = []
         self._seen: dict[Module, bool] = {}
@@ -114,7 +108,7 @@ class GuardedProcess:
         self._mapping = False
 
     def fork(self, pid: int) -> GuardedProcess:
-        child = GuardedProcess(pid, self.python, self.heap.copy(), self._counts)
+        child = GuardedLinuxProcess(pid, self.python, self.heap.copy(), self._counts)
         child._redirects, child._seen = self._redirects.copy(), self._seen.copy()
         child._runtime, child._most_blocks = self._runtime, self._most_blocks
         return child
@@ -124,6 +118,14 @@ class GuardedProcess:
         """Most forks only go on to execute another program, so this is opened on demand."""
         return LiveProcess(self.pid, self.python)
 
+    @property
+    def memory(self) -> procfs.ProcessMemory:
+        return self.live.memory
+
+    def forget(self, tid: int) -> None:
+        self._watches.pop(tid, None)
+        self._masking.discard(tid)
+
     def close(self) -> None:
         if "live" in vars(self):
             self.live.close()
@@ -131,7 +133,6 @@ class GuardedProcess:
     # Redirecting
 
     def redirect(self, loaded: ModulesLoaded) -> None:
-        """Change the import slots of the modules that are new."""
         live = self.live
         live.refresh()
         self._runtime = self._runtime or self._find_runtime()
@@ -140,7 +141,7 @@ class GuardedProcess:
             if self._seen.get(module, -1) >= (module in guarded):
                 continue
             self._seen[module] = module in guarded
-            served = FUNCTIONS if module in guarded else PLAIN if _NUMPY.match(module.name) else ()
+            served = FUNCTIONS if module in guarded else PLAIN if NUMPY.match(module.name) else ()
             # Debug hooks expect their own header, and mimalloc must know each object.
             avoided = ("Py",) if loaded.debug_hooks else ("PyObject",) * self.python.endswith("t")
             names = {name for name in served if not name.startswith(avoided)}
@@ -167,7 +168,7 @@ class GuardedProcess:
             raise CannotGuard("its C library lacks the code that the guard calls")
         limit = int(procfs.read("sys", "vm/max_map_count") or 65530)
         self._most_blocks = min(
-            int(limit * (1 - _SPARE_MAPPINGS)) - len(live.memory.regions()), 1 << 16
+            int(limit * (1 - _SPARE_MAPPINGS)) - len(live.memory.regions()), MOST_BLOCKS
         )
         return _Runtime(mmap, munmap, malloc, *(code.start + offset for offset in pops))
 
@@ -216,7 +217,8 @@ class GuardedProcess:
     # Stops
 
     def on_signal(self, tid: int, number: int) -> int | None:
-        """Returns the signal that the thread is to get, or None if the stop is not the guard's."""
+        if number not in (signal.SIGSEGV, signal.SIGTRAP):
+            return None
         if (registers := ptrace.registers(tid)) is None:
             return None
         if number == signal.SIGTRAP:
@@ -249,7 +251,7 @@ class GuardedProcess:
             ends = function.sizes and size > registers["rsi"]
             # The C library is left to copy a very long text, and to fault on a bad pointer.
             if not ends and self.live.memory.read(pointer + size - 1, 1) != b"\0":
-                size = _LARGEST + 1
+                size = LARGEST + 1
         if old and size == 0 and not redirect.is_python:
             return self._free(tid, registers, old)
         is_new = function.action == "allocate" or (function.action == "reallocate" and not pointer)
@@ -270,12 +272,12 @@ class GuardedProcess:
 
         def masked(result: int) -> int:
             if not result & 0xFFFF_FFFF:
-                if old and tid in self.masking:
+                if old and tid in self._masking:
                     memory.write(old, struct.pack("<Q", memory.integer(old) | _SEGV_BIT))
                 if wanted and signals & _SEGV_BIT and how != signal.SIG_UNBLOCK:
-                    self.masking.add(tid)
+                    self._masking.add(tid)
                 elif wanted and (signals & _SEGV_BIT or how == signal.SIG_SETMASK):
-                    self.masking.discard(tid)
+                    self._masking.discard(tid)
             return self._return(tid, registers, result)
 
         arguments = how, wanted and copy, old
@@ -287,15 +289,15 @@ class GuardedProcess:
         """Returns None if the block cannot be guarded."""
         function, heap, memory = redirect.function, self.heap, self.live.memory
         wanted = (
-            _ALIGNMENT if function.alignment is None else registers[_ARGUMENTS[function.alignment]]
+            ALIGNMENT if function.alignment is None else registers[_ARGUMENTS[function.alignment]]
         )
         is_odd = wanted & (wanted - 1) or not 8 <= wanted <= 1 << 21
-        if is_odd or size > _LARGEST or (len(heap.live) >= self._most_blocks and not old):
+        if is_odd or size > LARGEST or (len(heap.live) >= self._most_blocks and not old):
             return None
         if old and (answer := self._check(tid, registers, old)) is not None:
             return answer
         stack = self.live.save_stack(registers)
-        block = heap.place(size, max(wanted, _ALIGNMENT), stack)
+        block = heap.place(size, max(wanted, ALIGNMENT), stack)
         if block is None:
             return self._map_more(tid, registers, *heap.next_range(size, wanted))
         self._counts["guarded"] += 1
@@ -308,9 +310,9 @@ class GuardedProcess:
             self._copy(old, block.address, size)
             heap.release(old, stack)
             unmap.append((old.start, old.end))
-        if tid not in self.watches:
-            self.watches[tid] = _ThreadWatches(tid)
-        self.watches[tid].add(block, heap.live)
+        if tid not in self._watches:
+            self._watches[tid] = _ThreadWatches(tid)
+        self._watches[tid].add(block, heap.live)
         if function.result is None:
             return self._return(tid, registers, block.address, unmap)
         memory.write(registers[_ARGUMENTS[function.result]], struct.pack("<Q", block.address))
@@ -419,12 +421,12 @@ class GuardedProcess:
         return next((x for x in blocks if x.address - 16 in registers.values()), blocks[0])
 
     def _on_watchpoint(self, tid: int, registers: Registers) -> int | None:
-        watches = self.watches.get(tid)
+        watches = self._watches.get(tid)
         if not (watches and (slots := watches.points.hits())):
             return None
         for block in filter(None, map(watches.blocks.get, slots)):
             # A masked store can hit a watchpoint without writing there.
-            if block.address in self.heap.live and (misuse := self._damage(block)):
+            if block.address in self.heap.live and (misuse := block.damage(self.memory)):
                 stack = self.live.save_stack(registers, whole=True)
                 self._report(misuse, "write", stack, after_instruction=True)
                 return signal.SIGSEGV
@@ -432,32 +434,12 @@ class GuardedProcess:
 
     # Findings
 
-    def _damage(self, block: Block) -> Misuse | None:
-        """A changed byte of the patterns around a block: the one that is nearest to it."""
-        for address, pattern in reversed(block.patterns()):
-            found = self.live.memory.read(address, len(pattern))
-            if found != pattern and len(found) == len(pattern):
-                changed = [address + i for i, byte in enumerate(found) if byte != pattern[i]]
-                if address < block.address:
-                    return Misuse("underflow", block, changed[-1])
-                return Misuse("overflow", block, changed[0])
-        return None
-
     def _check(self, tid: int, registers: Registers, block: Block) -> int | None:
         """End the process if a block that it is about to free has been written around."""
-        if misuse := self._damage(block):
-            self._report(misuse, "earlier write", None)
+        if self._is_damaged(block):
             self._return(tid, registers, 0)
             return signal.SIGABRT
         return None
-
-    def check_recent(self) -> bool:
-        """Whether one of the last blocks has been written around."""
-        for block in islice(reversed(self.heap.live.values()), _RECENT):
-            if misuse := self._damage(block):
-                self._report(misuse, "earlier write", None)
-                return True
-        return False
 
     def _access(self, registers: Registers, address: int) -> str:
         instruction = instruction_at(self.live.memory.read(registers["pc"], 16), "x86_64")
@@ -471,25 +453,9 @@ class GuardedProcess:
             else "read"
         )
 
-    def _report(
-        self,
-        misuse: Misuse,
-        access: str,
-        stack: SavedStack | None,
-        *,
-        after_instruction: bool = False,
-    ) -> None:
-        if self.culprit:
-            return
-        live, block = self.live, misuse.block
-        live.refresh()
-        self.bad_address = misuse.address
-        stacks = CulpritStacks(
-            stack and live.stacks(stack, after_instruction=after_instruction),
-            live.stacks(block.freed) if block and block.freed else None,
-            live.stacks(block.allocated) if block else None,
-        )
-        self.culprit = culprit_of(misuse.bug, access, misuse.position(), stacks)
+    def _stacks(self, saved: SavedStack, *, after_instruction: bool = False) -> ThreadStack:
+        self.live.refresh()
+        return self.live.stacks(saved, after_instruction=after_instruction)
 
     # Acting in a thread
 

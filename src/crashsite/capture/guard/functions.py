@@ -1,5 +1,6 @@
 """The allocation functions that the guard serves, and what each one's arguments are."""
 
+import re
 from typing import Literal, NamedTuple
 
 
@@ -26,6 +27,7 @@ def _python(prefix: str) -> dict[str, Function]:
     return {prefix + name: function for name, function in kinds.items()}
 
 
+NUMPY = re.compile(r"_multiarray_umath\.")
 PLAIN = {"malloc": _MALLOC, "calloc": _CALLOC, "realloc": _REALLOC, "free": _FREE}
 PLAIN |= _python("PyMem_Raw")
 """NumPy gets its buffers through these."""
