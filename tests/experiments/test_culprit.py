@@ -82,3 +82,9 @@ def test_a_run_that_loops_for_ever_does_not_stop_the_search(project):
     )
     found = repro(project)
     assert named(found)[1] == "poke" and "failed otherwise: " in " ".join(found["notes"])
+
+
+def test_verify_uses_the_guard_for_a_crash_that_only_the_guard_has_shown(project):
+    add_heap_tests(project, {"a": "write_at(13)"})
+    group = project.run(project.tests, ["--guard", "heapbugs"]).crash["group"]
+    assert project.ask("verify", "--match", group, "--", *project.tests, status=1)["fixed"] is False

@@ -104,3 +104,9 @@ def test_a_name_that_covers_nothing_is_noted(tmp_path):
 def test_the_guard_needs_the_debugger(tmp_path):
     result = Project(tmp_path).pytest(options=[*GUARD, "--no-trace"])
     assert result.status == 2 and "leave out --cpu and --no-trace" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["./heapbugs.so", "heapbugs.so", "a,b", "--"])
+def test_what_is_no_import_name_is_refused(tmp_path, name):
+    result = Project(tmp_path).pytest(options=[f"--guard={name}"])
+    assert result.status == 2 and "is not a module" in result.stderr

@@ -47,6 +47,13 @@ def command(
     """Run a command, survive its crashes and say why each happened."""
     from crashsite.runner import Options, supervise
 
+    for name in guard:
+        is_file = name.endswith((".so", ".pyd", ".dll", ".c", ".cpp", ".pyx"))
+        if name != "*" and (is_file or not all(map(str.isidentifier, name.split(".")))):
+            advice = (
+                "Give the name with which you import it, and repeat the option for each module."
+            )
+            raise click.BadParameter(f"{name!r} is not a module. {advice}", param_hint="--guard")
     options = Options(
         list(words),
         out,

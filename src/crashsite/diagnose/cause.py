@@ -19,7 +19,7 @@ from crashsite.diagnose.frames import (
 from crashsite.diagnose.knowledge import Knowledge
 from crashsite.diagnose.known_causes import PATTERN_FIELDS, KnownCause
 from crashsite.diagnose.messages import gist
-from crashsite.diagnose.symptoms import NULL_PAGE, SENT, earlier_damage
+from crashsite.diagnose.symptoms import NULL_PAGE, SENT, earlier_damage, is_wild
 from crashsite.model import (
     MASK,
     Crash,
@@ -132,6 +132,10 @@ def explain(
         advice = _symptom_advice(evidence, rule)
     else:
         advice = _advice(evidence, kind, blamed, rule, environment)
+    if evidence.command and not damage and is_wild(evidence):
+        # The pointer may have been spoilt in an earlier test.
+        alone, whole = _REPRO + _rerun(evidence), _REPRO + evidence.command
+        advice = [line.replace(alone, whole) for line in advice]
     return cause.removesuffix(".") + ".", advice
 
 

@@ -11,7 +11,7 @@ from crashsite.diagnose.culprit import with_culprit_named
 from crashsite.diagnose.frames import blame, is_allocator, is_system, name_of
 from crashsite.diagnose.knowledge import BUILT_IN, Knowledge, group_id
 from crashsite.diagnose.signature import former_signatures, sign
-from crashsite.diagnose.symptoms import earlier_damage
+from crashsite.diagnose.symptoms import earlier_damage, is_wild
 from crashsite.model import MASK, Crash, Environment, Evidence, Kind
 
 T = TypeVar("T")
@@ -40,7 +40,8 @@ def diagnose(
     environment = environment or Environment()
     evidence = with_culprit_named(evidence, knowledge)
     kind = classify(evidence, knowledge)
-    if evidence.test and not earlier_damage(evidence, kind, knowledge):
+    wild = kind == "segfault" and is_wild(evidence) and not evidence.culprit
+    if evidence.test and not (wild or earlier_damage(evidence, kind, knowledge)):
         evidence = structs.replace(evidence, command=None)
     rule = known_cause(evidence, kind, environment, knowledge)
     blamed = blame(evidence.native_stack, knowledge)

@@ -103,6 +103,8 @@ class Culprit(Struct, kw_only=True):
     offset: int | None = None
     """Of the bad access, from the start of the block."""
     only_read: bool = False
+    guarded: bool = False
+    """Whether the crash happened under `--guard`, and so may not happen without it."""
 
 
 class Evidence(Struct, kw_only=True):

@@ -58,8 +58,8 @@ def next_command(found: Subject) -> str:
     else:
         tests = [f"-k={test.name}"] if test else []
     words, command = ["repro"], ["pytest", *tests]
-    # The test that meets a symptom may pass alone.
-    if (not test or is_symptom(found.crash)) and (
+    # The test that meets damaged or freed memory may pass alone.
+    if (not test or found.crash.culprit or is_symptom(found.crash)) and (
         local := [o.job.command for o in found.occurrences if o.job.command]
     ):
         command = local[-1]

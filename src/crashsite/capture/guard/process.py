@@ -82,3 +82,4 @@ class GuardedProcess:
             self._stacks(block.allocated) if block else None,
         )
         self.culprit = culprit_of(misuse.bug, access, misuse.position(), stacks)
+        self.culprit.guarded = True

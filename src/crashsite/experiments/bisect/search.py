@@ -172,7 +172,7 @@ class BisectSearch:
         for entry in self._journal.read():
             self._take(entry)
         if self.guards:
-            result.notes.append("The runs were made under --guard, which makes this crash certain.")
+            result.notes.append("The runs were made under --guard, which this crash needs.")
         if result.runs:
             result.notes.append(f"It went on from the {result.runs} runs of an earlier search.")
         try:

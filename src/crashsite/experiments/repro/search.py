@@ -207,7 +207,8 @@ class ReproSearch:
             result.notes += [_NOT_FOUND] * is_symptom(crash)
             return
         distributions = best.distributions | crash.distributions
-        explained = replace(crash, culprit=best.culprit, distributions=distributions)
+        culprit = best.culprit and replace(best.culprit, guarded=bool(result.guarded))
+        explained = replace(crash, culprit=culprit, distributions=distributions)
         result.crash = diagnose_again(explained, self._environment, load_knowledge())
         self._target.examples.append(result.crash)
         self._conclude_rate()

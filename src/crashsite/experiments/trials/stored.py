@@ -126,6 +126,8 @@ def save(options: SearchOptions, group: str | None, kind: str, result: object) -
 
 
 def needs_guard(options: SearchOptions, subject: Subject | None) -> bool:
-    """Whether `repro` found that this crash is rare, and certain under `--guard`."""
+    """Whether this crash was seen under `--guard`, and is not known to be common without it."""
     repro = subject and subject.result("repro", Reproduction)
-    return bool(repro and repro.guarded and can_guard() and not options.cpu)
+    culprit = subject and subject.crash.culprit
+    needed = repro.guarded if repro and repro.crash else culprit and culprit.guarded
+    return bool(needed and can_guard() and not options.cpu)

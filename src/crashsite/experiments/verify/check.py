@@ -129,8 +129,9 @@ class FixCheck:
         path = reach.CrashPath(subject.crash)
         self._path = path if path.frames else None
         self._guards = stored.needs_guard(self._options, subject)
+        if self._guards:
+            result.notes.append("The runs were made under --guard, which this crash needs.")
         if self._guards and repro and repro.guarded:
-            result.notes.append("The runs were made under --guard, which makes this crash certain.")
             result.rate = result.rate or rate_of(repro.guarded.crashed, repro.guarded.runs).low
         elif result.rate is None:
             result.rate, source = _recorded_rate(subject, repro, alone=bool(same_command))
