@@ -38,3 +38,9 @@ def test_correct_code_keeps_working(tmp_path, version):
     }
     result = add_heap_tests(WindowsProject(tmp_path, version), tests).pytest(options=GUARD)
     assert (set(result.outcomes.values()), result.crashes, result.notes) == ({"passed"}, [], "")
+
+
+def test_repro_names_the_write(project):
+    add_heap_tests(project, {"a": "write_at(13)"})
+    command = [*project.crashsite, "repro", "--runs", "1", "--", project.python, "-m", "pytest"]
+    assert "A buffer overflow in poke" in project.run(command, options=None).stdout

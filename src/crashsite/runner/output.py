@@ -6,7 +6,6 @@ This needs no lock, and so works on any file system.
 """
 
 import os
-import shutil
 import socket
 import tempfile
 import time
@@ -14,6 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from crashsite.agent.copying import copy_file
 from crashsite.capture import is_running
 from crashsite.errors import UserError
 from crashsite.home import FINDINGS, OWN_FINDINGS, home, own_findings
@@ -88,7 +88,7 @@ class Output:
                 folder = folder or tempfile.mkdtemp(prefix="files-", dir=self.folder)
                 inside = os.path.splitdrive(_shown(path))[1].lstrip("/\\")
                 os.makedirs(os.path.dirname(os.path.join(folder, inside)), exist_ok=True)
-                shutil.copy2(other, os.path.join(folder, inside), follow_symlinks=False)
+                copy_file(other, os.path.join(folder, inside), follow_symlinks=False)
         for (actor, what), (first, *more) in grouped.items():
             files = f"{first} and {len(more)} more" if more else first
             fields = {"files": files, "it": "them" if more else "it", "folder": _shown(folder)}

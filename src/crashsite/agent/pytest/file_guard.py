@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import stat
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .. import compat, connection, messages
+from ..copying import copy_file
 from ..process import forking
 from .third_party import is_framework, is_stdlib
 
@@ -120,7 +120,7 @@ class FileGuard:
         if from_tests if actor.repeats_setup else (alone or not from_tests):
             fd, copy = tempfile.mkstemp(dir=connection.settings["workspace"], prefix="backup-")
             os.close(fd)
-            shutil.copy2(path, copy)
+            copy_file(path, copy)
             self.backups[path] = Backup(
                 path,
                 copy,
@@ -177,15 +177,15 @@ def _repair(backup: Backup) -> tuple[str, str, str, str | None] | None:
     try:
         if not os.path.lexists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            shutil.copy2(copy, path)
+            copy_file(copy, path)
             return None if repeats_setup else (actor, path, "undeleted", None)
         with open(copy, "rb") as before, open(path, "rb") as after:
             if set(map(hash, before)) <= set(map(hash, after)):
                 return None
         if may_shrink or _length(path) >= _length(copy):
             return actor, path, "replaced", copy
-        shutil.copy2(path, copy + ".new")
-        shutil.copy2(copy, path)
+        copy_file(path, copy + ".new")
+        copy_file(copy, path)
         return actor, path, "restored", copy + ".new"
     except OSError:
         return actor, path, "replaced", copy

@@ -2,10 +2,10 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from crashsite.agent.copying import copy_file
 from crashsite.agent.trial import relocated
 from crashsite.errors import UserError
 from crashsite.experiments.bisect import git
@@ -108,7 +108,7 @@ class Commits(Candidates):
             if not os.path.lexists(tree / path):
                 with suppress(OSError):
                     (tree / path).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy2(self._root / path, tree / path, follow_symlinks=False)
+                    copy_file(self._root / path, tree / path, follow_symlinks=False)
         here = tree / Path.cwd().relative_to(self._root) if self._inside else Path.cwd()
         plan = Plan(checkout=(str(self._root), str(tree)))
         plan.environ = {

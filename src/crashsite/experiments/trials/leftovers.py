@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from crashsite import home
 from crashsite.agent import trial
+from crashsite.agent.copying import copy_file
 from crashsite.errors import UserError
 from crashsite.experiments.trials.outcome import Outcome
 
@@ -189,7 +190,7 @@ def shown_path(path: str) -> str:
 
 def _move_aside(path: str, held: Path) -> None:
     try:
-        shutil.move(path, held)
+        shutil.move(path, held, copy_file)
     except OSError as error:
         if os.path.lexists(path):
             held.unlink(missing_ok=True)  # A copy to another disk may have been begun.
@@ -207,7 +208,7 @@ def _restore(held: Path, path: str, how: str | None) -> None:
     elif os.path.lexists(path):
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    shutil.move(held, path)
+    shutil.move(held, path, copy_file)
 
 
 def _remove_empty(holding: Path) -> None:
