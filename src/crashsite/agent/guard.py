@@ -9,6 +9,7 @@ from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 from . import compat, connection, messages
+from .interpreter import is_installed
 
 _paths: dict[str, None] = {}
 
@@ -20,7 +21,7 @@ def start() -> None:
         file = spec.origin or ""
         names = _names_for([spec.name], file)
         # A module's init function may allocate too. That of a large package would take minutes.
-        if names and (spec.name in names or not _is_installed(file)):
+        if names and (spec.name in names or not is_installed(file)):
             with suppress(Exception):
                 compat.load_library(file)
                 _loaded(names, file)
@@ -50,14 +51,10 @@ def check_heap() -> None:
         os.abort()
 
 
-def _is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
-
-
 def _names_for(modules: list[str], file: str) -> list[str]:
     """Those of the user's names that cover any of these modules."""
     is_system = os.path.basename(os.path.dirname(file)) in ("lib-dynload", "DLLs") or (
-        file.startswith(("/lib", "/usr/lib")) and not _is_installed(file)
+        file.startswith(("/lib", "/usr/lib")) and not is_installed(file)
     )
     return [
         name

@@ -5,6 +5,10 @@ from __future__ import annotations
 import sys
 
 
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
 def describe() -> dict[str, object]:
     return {
         "version": sys.version.split()[0],

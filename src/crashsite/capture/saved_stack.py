@@ -43,7 +43,7 @@ class StackCopy(Memory):
         self._process, self._modules = process, modules
 
     def read(self, address: int, size: int) -> bytes:
-        if any(0 <= address - module.base < module.size for module in self._modules):
+        if any(module.holds(address) for module in self._modules):
             return self._process.read(address, size)
         return self._data[address - self._start :][:size] if address >= self._start else b""
 

@@ -17,6 +17,8 @@ from crashsite.stacks.win32 import find_export
 if sys.platform == "linux":
     from pystack.engine import get_process_threads
 
+INTERPRETER = re.compile(r"(?:lib)?python")
+"""How the name of CPython's own module begins on Linux."""
 _DLL = re.compile(r"(?i)python3(\d+t?)\.dll")
 _MAX_FRAMES = 200
 _AGENT = "<_crashsite"

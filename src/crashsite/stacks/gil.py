@@ -12,6 +12,7 @@ from itertools import takewhile
 
 from crashsite.diagnose import BUILT_IN, blame, is_cpython, is_exiting, is_system, own_frame
 from crashsite.model import NativeFrame
+from crashsite.stacks.cpython import INTERPRETER
 from crashsite.stacks.snapshot import Fault, Snapshot
 from crashsite.stacks.unwinder import Unwinder
 
@@ -33,7 +34,6 @@ _NEEDS_NO_GIL = re.compile(
 _RUNS_OTHER_CODE = re.compile(r"(?i)_gil$|EvalFrame|TAIL_CALL|collect|call|finaliz|RunGC")
 _SHALLOW = 3
 """Without a thread state, a function of the API faults within this many calls."""
-_INTERPRETER = re.compile(r"(?:lib)?python")
 _FREE_THREADED_ONLY = b"_Py_DecRefShared"
 
 
@@ -51,7 +51,7 @@ def threads_in_api(
         return {}
     found = {snapshot.thread.id: own} if _needs_gil(own, faulted=faulted) else {}
     found |= {tid: stack for tid, stack in _running_cpython(unwinder) if _needs_gil(stack)}
-    if found and any(unwinder.find_symbol(_INTERPRETER, _FREE_THREADED_ONLY)):
+    if found and any(unwinder.find_symbol(INTERPRETER, _FREE_THREADED_ONLY)):
         return {}
     return found
 
@@ -63,7 +63,7 @@ def _running_cpython(unwinder: Unwinder) -> Iterator[tuple[int, list[NativeFrame
             walk = unwinder.walk(thread.registers)
             # It may be one call further in, in the C library's `memset` or `malloc`.
             modules = (snapshot.module_at(inside) for _, inside in walk[:2])
-            if any(module and _INTERPRETER.match(module.name) for module in modules):
+            if any(module and INTERPRETER.match(module.name) for module in modules):
                 yield thread.id, unwinder.name(walk)
 
 

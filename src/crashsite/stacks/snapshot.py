@@ -67,6 +67,9 @@ class Module(NamedTuple):
     def name(self) -> str:
         return ntpath.basename(self.path.removesuffix(" (deleted)"))
 
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.base < self.size
+
 
 class Fault(NamedTuple):
     """A signal or a Windows exception, as it was delivered to a thread."""
@@ -115,7 +118,7 @@ class Snapshot(NamedTuple):
     """When it was taken, by the clock of `Fault.time`."""
 
     def module_at(self, address: int) -> Module | None:
-        return next((m for m in self.modules if 0 <= address - m.base < m.size), None)
+        return next((m for m in self.modules if m.holds(address)), None)
 
 
 def module_identity(memory: Memory, base: int) -> str | None:

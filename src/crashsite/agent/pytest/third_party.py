@@ -13,6 +13,8 @@ from typing import Any
 
 import pytest
 
+from ..interpreter import is_installed
+
 PROCESS_ONLY = {
     # These describe only the process that they run in, and each process sets them up again.
     *("anyio", "pytest_asyncio", "pytest_django", "pytest_mock", "pytest_timeout", "pytest_forked"),
@@ -38,10 +40,6 @@ _STDLIB = os.path.dirname(sysconfig.__file__).removesuffix(os.sep + "sysconfig")
 def is_framework(module: str) -> bool:
     """Whether a module belongs to pytest, to what pytest runs on, or to us."""
     return module.partition(".")[0] in _FRAMEWORK or module == "__channelexec__"
-
-
-def is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
 
 
 @cache

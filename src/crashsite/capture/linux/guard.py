@@ -198,7 +198,7 @@ class GuardedLinuxProcess(GuardedProcess):
         original = live.memory.integer(slot)
         if ARENA < original < ARENA + WINDOW:
             original = self._redirects[original - ARENA - 1].original
-        owner = next((m for m in live.modules if 0 <= original - m.base < m.size), None)
+        owner = next((m for m in live.modules if m.holds(original)), None)
         if owner is module and original != DynamicSection(live.memory, module).export(name):
             original = live.export(_RUNTIME, name) or 0  # It is bound lazily, on its first call.
         elif owner is None or not _RUNTIME.match(owner.name):
@@ -409,16 +409,12 @@ class GuardedLinuxProcess(GuardedProcess):
         is_free = re.fullmatch(r"(?:__libc_|c)?free", function)
         if reads_header:
             return reads_header[0] if is_free else None
-        # Of several blocks in the registers, the argument is the likeliest.
-        block = next((x for x in looks_up if x.address == registers["rdi"]), looks_up[0])
-        is_certain = len({x.address for x in looks_up}) == 1 or block.address == registers["rdi"]
-        block = block if is_certain else self._block_by_header(registers, looks_up)
-        return None if re.search(r"(?i)realloc|usable", function) else block
-
-    @staticmethod
-    def _block_by_header(registers: Registers, blocks: list[Block]) -> Block:
-        """glibc holds the address of the header by then."""
-        return next((x for x in blocks if x.address - 16 in registers.values()), blocks[0])
+        if re.search(r"(?i)realloc|usable", function):
+            return None
+        # Of several blocks, the argument is the likeliest, and then one whose header glibc holds.
+        arguments = [x for x in looks_up if x.address == registers["rdi"]]
+        by_header = [x for x in looks_up if x.address - 16 in registers.values()]
+        return (arguments or by_header or looks_up)[0]
 
     def _on_watchpoint(self, tid: int, registers: Registers) -> int | None:
         watches = self._watches.get(tid)

@@ -8,12 +8,10 @@ from functools import cached_property
 from crashsite.capture.linux import procfs, ptrace
 from crashsite.capture.saved_stack import SavedStack, StackCopy, save_stack
 from crashsite.model import ThreadStack
-from crashsite.stacks.cpython import FrameReader
+from crashsite.stacks.cpython import INTERPRETER, FrameReader
 from crashsite.stacks.dynamic import DynamicSection
 from crashsite.stacks.libdw import LibdwUnwinder
 from crashsite.stacks.snapshot import Memory, Module, Registers, Snapshot, Thread
-
-_INTERPRETER = re.compile(r"(?:lib)?python")
 
 
 class LiveProcess:
@@ -44,7 +42,7 @@ class LiveProcess:
 
     @cached_property
     def _frame_reader(self) -> FrameReader | None:
-        runtime = self.export(_INTERPRETER, "_PyRuntime")
+        runtime = self.export(INTERPRETER, "_PyRuntime")
         return FrameReader.for_linux(self.memory, self.python, runtime) if runtime else None
 
     def save_stack(self, registers: Registers, *, whole: bool = False) -> SavedStack:

@@ -153,9 +153,7 @@ class Debuggee(Memory):
 
     def remove_module(self, base: int) -> None:
         if module := self.modules.pop(base, None):
-            self._breakpoints = {
-                a: x for a, x in self._breakpoints.items() if not 0 <= a - base < module.size
-            }
+            self._breakpoints = {a: x for a, x in self._breakpoints.items() if not module.holds(a)}
 
     def find_export(self, dll: str, name: str) -> int | None:
         """The address of a function in a loaded DLL. Most processes have it at the same one."""

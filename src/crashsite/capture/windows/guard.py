@@ -66,7 +66,8 @@ class GuardedWindowsProcess(GuardedProcess):
         super().__init__(process.pid, python, heap, counts)
         self._process = process
         self._slots: list[_Slot] = []
-        self._seen: set[Module] = set()
+        self._seen: set[tuple[Module, bool]] = set()
+        """Each module whose imports we have read, and whether it was guarded then."""
 
     @property
     def memory(self) -> Debuggee:
@@ -82,9 +83,9 @@ class GuardedWindowsProcess(GuardedProcess):
         paths = [os.path.normcase(x) + end for x in loaded.guarded for end in ("\\", ".libs\\")]
         for module in self._modules:
             is_guarded = (os.path.normcase(module.path) + "\\").startswith(tuple(paths))
-            if module in self._seen or not (is_guarded or NUMPY.match(module.name)):
+            if (module, is_guarded) in self._seen or not (is_guarded or NUMPY.match(module.name)):
                 continue
-            self._seen |= {module} if is_guarded else set()
+            self._seen.add((module, is_guarded))
             for offset, name in pe_imports(module.path):
                 function = (FUNCTIONS if is_guarded else PLAIN).get(name)
                 if function and function.action in ("allocate", "reallocate") and function.sizes:
@@ -96,7 +97,7 @@ class GuardedWindowsProcess(GuardedProcess):
     def _is_freed_by_runtime(self, slot: int, loaded: ModulesLoaded) -> bool:
         """Python passes it the blocks that are not its own, unless it has hooks or mimalloc."""
         target = self.memory.integer(slot)
-        name = next((m.name.lower() for m in self._modules if 0 <= target - m.base < m.size), "")
+        name = next((m.name.lower() for m in self._modules if m.holds(target)), "")
         passes_on = not (loaded.debug_hooks or self.python.endswith("t"))
         return name == _RUNTIME or (passes_on and bool(re.match(r"python3\d", name)))
 

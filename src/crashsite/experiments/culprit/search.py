@@ -38,7 +38,7 @@ def _can_cause(found: Crash, crash: Crash) -> bool:
     stray_read = culprit and culprit.only_read and culprit.bug in ("overflow", "underflow")
     if not stray_read and (is_symptom(crash) or is_wild(crash)):
         return True
-    return bool(culprit) and _modules(found) & _modules(crash) != set()
+    return not _modules(found).isdisjoint(_modules(crash))
 
 
 def _modules(crash: Crash) -> set[str | None]:
